@@ -1,0 +1,1 @@
+"""ONNX in, ONNX out: the matcher, rule files and graph passes. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Faster PyTorch training through ONNX."""

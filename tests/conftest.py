@@ -1,0 +1,19 @@
+"""Every test runs with fallback off and a fixed seed, unless it is marked otherwise."""
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def strict_and_seeded(request, monkeypatch):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if request.node.get_closest_marker("may_fall_back"):
+        monkeypatch.delenv("ORTMODULE_FALLBACK_POLICY", raising=False)
+    else:
+        monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
+    torch.manual_seed(0)
