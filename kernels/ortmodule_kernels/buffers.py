@@ -1,0 +1,134 @@
+"""Memory for kernel results. Large CPU tensors come from an arena, so a step does not page-fault them in again.
+
+The arena is one range of addresses, filled from the bottom. Freed neighbours merge, so it serves sizes that change at
+every step and stays close to a step's peak. A tensor's storage is exactly its own bytes, and they return to the arena
+only when that storage dies. Like one from `torch.from_numpy`, the storage cannot be resized.
+"""
+
+import bisect
+import contextlib
+import math
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+MIN_BYTES = 256 << 10  # malloc recycles smaller blocks well, and faster than Python can
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_TRIM_PERIOD = 20_000  # allocations: many steps of any model
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """An uninitialised contiguous tensor."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= MIN_BYTES and _arena is not None and (device if isinstance(device, str) else device.type) == "cpu":
+        block = _arena.allocate(size)
+        if block is not None:
+            return torch.frombuffer(block, dtype=dtype).resize_(shape)  # `view` would make it a view for autograd
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def release() -> None:
+    """Give the memory that no tensor uses back to the operating system."""
+    if _arena is not None:
+        _arena.release()
+
+
+class _Lease(weakref.ref):
+    """A weak reference to the block that a storage keeps alive, which remembers where the block was."""
+
+    __slots__ = ("end", "start")
+    start: int
+    end: int
+
+
+class Arena:
+    def __init__(self, capacity: int) -> None:
+        self.lock = threading.Lock()
+        self._map = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+        with contextlib.suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = memoryview(self._map)
+        self._holes = [(0, capacity)]  # sorted; edited so that an interrupt can lose a range but never lend it twice
+        self._leases: dict[int, _Lease] = {}
+        self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
+        self._allocations = 0
+        self.recent_top = 0
+
+    def allocate(self, size: int) -> memoryview | None:
+        # The spare line keeps equal tensors off the same cache sets.
+        padded = (size + 2 * _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+        if not self.lock.acquire(blocking=False):  # another thread, or a signal handler on this one
+            return None
+        try:
+            self._collect()
+            start = self._take(padded)
+            if start is None:
+                return None
+            block = self._memory[start : start + size]
+            lease = self._leases[start] = _Lease(block, self._ended.append)
+            lease.start, lease.end = start, start + padded
+            self.recent_top = max(self.recent_top, lease.end)
+            self._allocations += 1
+            if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
+                self._release_above(self.recent_top)
+            return block
+        finally:
+            self.lock.release()
+
+    def release(self) -> None:
+        if self.lock.acquire(blocking=False):
+            try:
+                self._collect()
+                self._release_above(0)
+            finally:
+                self.lock.release()
+
+    def _take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self._holes):
+            if end - start >= size:
+                self._holes[index : index + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        return None
+
+    def _collect(self) -> None:
+        holes = self._holes
+        while self._ended:
+            lease = self._ended.pop()
+            start, end = lease.start, lease.end
+            del self._leases[start]
+            first = last = bisect.bisect(holes, (start, end))
+            if first and holes[first - 1][1] == start:
+                first -= 1
+                start = holes[first][0]
+            if last < len(holes) and holes[last][0] == end:
+                end = holes[last][1]
+                last += 1
+            holes[first:last] = [(start, end)]
+
+    def _release_above(self, floor: int) -> None:
+        for start, end in self._holes:
+            start, end = -(-max(start, floor) // _HUGE_PAGE) * _HUGE_PAGE, end // _HUGE_PAGE * _HUGE_PAGE
+            if start < end:
+                with contextlib.suppress(OSError):  # locked pages stay
+                    self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self.recent_top = 0
+
+
+def _reserve() -> Arena | None:
+    """Addresses cost nothing until they are touched, unless they are rationed; then torch allocates."""
+    try:
+        import resource
+
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            return None
+        return Arena(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4)
+    except (ImportError, OSError, ValueError):
+        return None
+
+
+_arena = _reserve()

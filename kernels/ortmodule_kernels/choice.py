@@ -1,0 +1,238 @@
+"""Chooses among the implementations of an operator by checking and timing them on the user's own hardware.
+
+    softmax = Choice("softmax", reference=aten_softmax, size_class=lambda x: (x.device, x.dtype, bucket(x.numel())))
+
+    @softmax.candidate("cpp", accepts=lambda x: None if x.is_cpu else "not on the CPU")
+    def cpp_softmax(x): ...
+
+Implementations return a tensor or a tuple of tensors and `None`s, leave their arguments unchanged, and give the same
+result each time. Register the likely winner first: it wins ties, and deterministic mode takes it untimed.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from . import cache, toolchain
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_log = logging.getLogger("ortmodule.kernels")
+
+TIMING_SECONDS = 0.02  # for one size class; a round that has begun is finished
+_MAX_ROUNDS = 7
+_CLEAR_WIN = 0.93  # a later candidate must beat an earlier one by more than timing noise
+_HOPELESS = 2.0
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+_recordings: list[list[tuple[str, str]]] = []
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    run: Callable[..., Any]
+    accepts: Callable[..., str | None] = lambda *args, **kwargs: None
+
+
+class Choice:
+    """An operator that runs the best of its candidates.
+
+    `size_class(*args, **kwargs)` is a cheap key with a stable `repr`; calls with equal keys share a winner. The winner
+    is still asked whether it `accepts` each call. `sample(*args, **kwargs)` may return `(args, kwargs)` of a cheaper
+    problem of the same kind, on which the candidates are then checked and timed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        size_class: Callable[..., Hashable],
+        sample: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
+    ) -> None:
+        self.name = name
+        self.reference = Candidate("aten", reference)
+        self.size_class = size_class
+        self.sample = sample
+        self.candidates: list[Candidate] = []
+        self._rankings: dict[Hashable, list[Candidate]] = {}
+
+    def candidate(
+        self, name: str, accepts: Callable[..., str | None] | None = None
+    ) -> Callable[[_Function], _Function]:
+        """Register an implementation. `accepts` takes the same arguments, and gives `None` or why it refuses them."""
+
+        def register(run: _Function) -> _Function:
+            self.candidates.append(Candidate(name, run, accepts) if accepts else Candidate(name, run))
+            self._rankings.clear()
+            return run
+
+        return register
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        winner = self.select(*args, **kwargs)
+        try:
+            result = winner.run(*args, **kwargs)
+        except toolchain.Unavailable:  # it won in an earlier run, and cannot be built in this one
+            if winner is self.reference:
+                raise
+            for ranking in self._rankings.values():
+                ranking[:] = [candidate for candidate in ranking if candidate is not winner]
+            return self(*args, **kwargs)
+        for used in _recordings:
+            used.append((self.name, winner.name))
+        return result
+
+    def select(self, *args: Any, **kwargs: Any) -> Candidate:
+        key = self.size_class(*args, **kwargs), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        ranking = self._rankings.get(key)
+        if ranking is None:
+            ranking = self._rank(key, args, kwargs)
+        for candidate in ranking:
+            if candidate.accepts(*args, **kwargs) is None:
+                return candidate
+        return self.reference
+
+    def _rank(self, key: tuple[Hashable, int, bool], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
+        """The right candidates, best first. Empty, and decided by a later call, if these arguments cannot tell."""
+        willing = [candidate for candidate in self.candidates if candidate.accepts(*args, **kwargs) is None]
+        if not willing:
+            return []
+        by_name = {candidate.name: candidate for candidate in (*willing, self.reference)}
+        gpus = sorted({tensor.device.index for tensor in _tensors((args, kwargs)) if tensor.is_cuda})
+        hardware = toolchain.fingerprint(), [torch.cuda.get_device_name(gpu) for gpu in gpus]
+        entry = f"{cache.key(self.name, key, list(by_name), hardware, torch.__version__, _package_digest())}.json"
+        if stored := cache.read(entry):
+            names = json.loads(stored)
+        else:
+            with torch.random.fork_rng(gpus), torch.no_grad():
+                if self.sample:
+                    args, kwargs = self.sample(*args, **kwargs)
+                trial = _Trial(self.name, args, kwargs, gpus)
+                if not trial.expect(self.reference):
+                    return []
+                right = [*filter(trial.passes, willing), self.reference]
+                _, _, deterministic = key
+                names = [candidate.name for candidate in (right if deterministic else trial.fastest_first(right))]
+            if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
+                cache.write(entry, json.dumps(names).encode())
+            _log.debug("%s %s: %s", self.name, key[0], {name: trial.seconds[name] for name in names})
+        ranking = self._rankings[key] = [by_name[name] for name in names]
+        return ranking
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[str, str]]]:
+    """Collect `(operator name, candidate name)` for each call made meanwhile, on any thread."""
+    used: list[tuple[str, str]] = []
+    _recordings.append(used)
+    try:
+        yield used
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not used]
+
+
+def bucket(size: int) -> int:
+    """A size class that spans a factor of four."""
+    return size.bit_length() // 2
+
+
+class _Trial:
+    """Runs candidates on one set of arguments, and keeps the best time of each."""
+
+    def __init__(self, operator: str, args: Sequence[Any], kwargs: dict[str, Any], gpus: list[int]) -> None:
+        self.operator, self.args, self.kwargs, self.gpus = operator, args, kwargs, gpus
+        self.seconds: dict[str, float] = {}
+        self.had_errors = False
+
+    def expect(self, reference: Candidate) -> bool:
+        """Take the reference's result as the truth. False if it is all zeros and NaNs, which broken code gives too."""
+        self.expected = _tensors(self._run(reference))
+        self.magnitudes = [_largest_finite(tensor) for tensor in self.expected]
+        given = _tensors((self.args, self.kwargs))
+        self.tolerance = max((_TOLERANCES.get(tensor.dtype, 0.0) for tensor in given + self.expected), default=0.0)
+        return any(self.magnitudes)
+
+    def passes(self, candidate: Candidate) -> bool:
+        try:
+            actual = _tensors(self._run(candidate))
+        except Exception as error:
+            self.had_errors = True
+            _log.info("%s: candidate %s raised %r", self.operator, candidate.name, error)
+            return False
+        if len(actual) == len(self.expected) and all(map(self._agrees, actual, self.expected, self.magnitudes)):
+            return True
+        _log.warning("%s: candidate %s disagrees with ATen and is not used", self.operator, candidate.name)
+        return False
+
+    def fastest_first(self, candidates: list[Candidate]) -> list[Candidate]:
+        deadline = time.perf_counter() + TIMING_SECONDS
+        # A first run may include compiling, so each candidate gets a second, unless it is the reference and far behind.
+        *racing, reference = candidates
+        best = min(self.seconds.values())
+        if self.seconds[reference.name] < max(TIMING_SECONDS, best * _HOPELESS):
+            racing.append(reference)
+        for _ in range(_MAX_ROUNDS if len(candidates) > 1 else 0):
+            for candidate in racing:
+                self._run(candidate)
+            best = min(self.seconds[candidate.name] for candidate in candidates)
+            racing = [candidate for candidate in racing if self.seconds[candidate.name] < best * _HOPELESS]
+            if len(racing) < 2 or time.perf_counter() > deadline:
+                break
+        return sorted(candidates, key=lambda c: self.seconds[c.name] / _CLEAR_WIN ** candidates.index(c))
+
+    def _run(self, candidate: Candidate) -> Any:
+        self._wait_for_gpus()
+        start = time.perf_counter()
+        result = candidate.run(*self.args, **self.kwargs)
+        self._wait_for_gpus()
+        self.seconds[candidate.name] = min(time.perf_counter() - start, self.seconds.get(candidate.name, math.inf))
+        return result
+
+    def _wait_for_gpus(self) -> None:
+        for gpu in self.gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+
+    def _agrees(self, actual: torch.Tensor, expected: torch.Tensor, magnitude: float) -> bool:
+        if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
+            return False
+        if not expected.is_floating_point() or not expected.numel():
+            return torch.equal(actual, expected)
+        # Sums round relative to their terms, so the scale is the tensor's and not each element's.
+        limit = self.tolerance * magnitude
+        return _largest(actual - expected) <= limit or torch.allclose(actual, expected, 0, limit, equal_nan=True)
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    low, high = torch.aminmax(tensor)
+    return max(-float(low), float(high))
+
+
+def _largest_finite(tensor: torch.Tensor) -> float:
+    if not tensor.numel() or not tensor.is_floating_point():
+        return float(tensor.any())
+    largest = _largest(tensor)
+    return largest if math.isfinite(largest) else _largest(tensor.nan_to_num(0, 0, 0))
+
+
+def _tensors(nested: Any) -> list[torch.Tensor]:
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, tuple | list):
+        return [tensor for item in nested for tensor in _tensors(item)]
+    return [nested] if isinstance(nested, torch.Tensor) else []
+
+
+@functools.cache
+def _package_digest() -> str:
+    """A verdict holds only for the code that was tried."""
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    return cache.key(*(path.read_bytes() for path in files))

@@ -1,0 +1,172 @@
+"""Compiles C++ for this machine's CPU, caches the binaries and loads them.
+
+The code includes no torch header. It links OpenMP by the library name torch has already loaded, so both share one
+thread pool. Pass `torch.get_num_threads()` to a kernel: that also keeps forked data-loader workers out of the pool.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch  # noqa: F401  (its OpenMP runtime must be loaded before any kernel's)
+
+from . import cache
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+TIMEOUT_SECONDS = 120.0
+
+
+class Unavailable(RuntimeError):
+    """There is no compiler, or it failed or hung. The caller goes on with ATen."""
+
+
+def load(source: str) -> ctypes.CDLL:
+    return load_all([source])[0]
+
+
+def load_all(sources: Iterable[str]) -> list[ctypes.CDLL]:
+    """One library for each source, compiled in parallel."""
+    try:
+        return [build.result() for build in start(sources)]
+    except Unavailable as error:
+        if not _state.user_was_told:
+            _state.user_was_told = True
+            warnings.warn(f"ortmodule uses PyTorch's slower kernels in place of its own: {error}", stacklevel=2)
+        raise
+
+
+def start(sources: Iterable[str]) -> list[Future[ctypes.CDLL]]:
+    """Begin to build in the background what `load` will be asked for later."""
+    builds = []
+    for source in sources:
+        build: Future[ctypes.CDLL] = Future()
+        first = _state.builds.setdefault((os.environ.get("CXX"), source), build)
+        if first is build:
+            try:
+                threading.Thread(target=_fulfil, args=(build, source), name="ortmodule-compiler", daemon=True).start()
+            except BaseException:  # Ctrl-C must not leave a build behind that nobody will finish
+                del _state.builds[os.environ.get("CXX"), source]
+                raise
+        builds.append(first)
+    return builds
+
+
+def compiler() -> list[str] | None:
+    """The command that compiles C++: `CXX` if it is set, else the first usual one on the path."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for program, *arguments in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if path := shutil.which(program):
+            return [path, *arguments]
+    return None
+
+
+def flags() -> list[str]:
+    x86 = platform.machine() in ("x86_64", "AMD64")
+    target = ["-march=native", "-mprefer-vector-width=512"] if x86 else ["-mcpu=native"]
+    # Apple's compiler brings no OpenMP library; the symbols come from torch's when the kernel is loaded.
+    openmp = ["-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-fopenmp"]
+    # Neither errno nor floating-point traps are observed. Values, NaN and infinity included, stay IEEE.
+    arithmetic = ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fno-strict-aliasing"]
+    return ["-std=c++17", "-O3", "-shared", "-fPIC", "-pipe", *target, *openmp, *arithmetic]
+
+
+def fingerprint() -> str:
+    """Changes with anything but its source that shapes a binary: compiler, flags, headers and CPU."""
+    command = compiler() or []
+    installed = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, command[:1])]
+    return cache.key(command, installed, flags(), _headers(), cpu_description())
+
+
+@functools.cache
+def cpu_description() -> str:
+    wanted = ("model name", "flags", "Features", "CPU implementer", "CPU part")
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return "".join(sorted({line for line in lines if line.startswith(wanted)}))
+    return f"{platform.machine()} {platform.processor()} {platform.node()}"
+
+
+@functools.cache
+def _headers() -> str:
+    return cache.key(*(path.read_bytes() for path in sorted(INCLUDE_DIR.glob("*.h"))))
+
+
+class _State:
+    def __init__(self) -> None:
+        self.builds: dict[tuple[str | None, str], Future[ctypes.CDLL]] = {}
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.compiler_slots = threading.Semaphore(min(cores, 16))
+        self.hung: list[list[str]] = []
+        self.user_was_told = False
+
+
+def _reset() -> None:
+    global _state
+    _state = _State()
+
+
+_state = _State()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset)  # the threads behind unfinished builds do not exist in the child
+
+
+def _fulfil(build: Future[ctypes.CDLL], source: str) -> None:
+    try:
+        build.set_result(_build(source))
+    except Exception as error:
+        build.set_exception(error if isinstance(error, Unavailable) else Unavailable(f"building failed: {error}"))
+
+
+def _build(source: str) -> ctypes.CDLL:
+    name = f"{cache.key(fingerprint(), source)}.so"
+    if cached := cache.find(name):
+        with contextlib.suppress(OSError):  # trimmed just now, or on a disk mounted noexec
+            return ctypes.CDLL(str(cached))
+    with _state.compiler_slots, tempfile.TemporaryDirectory(prefix="ortmodule-") as folder:
+        source_file, binary = Path(folder, "kernel.cpp"), Path(folder, name)
+        source_file.write_text(source, encoding="utf-8")
+        _compile(source_file, binary)
+        try:
+            library = ctypes.CDLL(str(binary))
+        except OSError:  # the temporary folder may be mounted noexec where the cache is not
+            cache.write(name, binary.read_bytes())
+            return ctypes.CDLL(str(cache.find(name) or binary))
+        cache.write(name, binary.read_bytes())
+        return library
+
+
+def _compile(source_file: Path, binary: Path) -> None:
+    command = compiler()
+    if command is None:
+        raise Unavailable("no C++ compiler was found. Install g++ or clang++, or name one in CXX.")
+    hung = Unavailable(f"{command[0]} did not finish within {TIMEOUT_SECONDS:g} s.")
+    if command in _state.hung:
+        raise hung
+    with subprocess.Popen(
+        [*command, *flags(), f"-I{INCLUDE_DIR}", str(source_file), "-o", str(binary)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,  # Ctrl-C does not turn into a failed build, and a timeout can end its children
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            _state.hung.append(command)
+            os.killpg(process.pid, signal.SIGKILL)
+            raise hung from None
+    if process.returncode:
+        raise Unavailable(f"{command[0]} failed:\n{output[:2000]}")
