@@ -1,0 +1,47 @@
+"""Fused attention, forward and backward, without the score matrix. `problem.py` gives the formula.
+
+q is [B, H, M, D], k is [B, G, N, D] and v is [B, G, N, E], with any strides and G dividing H. The additive `bias`
+and the boolean `keep` broadcast to [B, H, M, N]. The result is a pure function of the arguments, `seed` included.
+"""
+
+from torch import Tensor
+
+from . import reference
+from .problem import Gradients, Options, Problem
+
+__all__ = ["Options", "backward", "differentiable", "forward"]
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Returns `out` [B, H, M, E] and, for `backward`, `stats` [B, H, M, 2] in float32 (float64 for float64)."""
+    return reference.forward(Problem.checked(q, k, v, bias, keep, seed, options))
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    seed: int,
+    options: Options,
+    bias_needs_grad: bool = False,
+) -> Gradients:
+    """Returns the gradients of q, k, v and bias, each with its tensor's shape and dtype; the last may be None."""
+    problem = Problem.checked(q, k, v, bias, keep, seed, options)
+    dq, dk, dv, dbias = reference.backward(problem, grad_out, out, stats, bias_needs_grad and bias is not None)
+    if dbias is not None and bias is not None:
+        dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq, dk, dv, dbias
+
+
+def differentiable(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+) -> Tensor:
+    """`forward`'s `out`, with the same dropout mask, from operators that autograd can differentiate repeatedly."""
+    return reference.differentiable(Problem.checked(q, k, v, bias, keep, seed, options))

@@ -1,0 +1,129 @@
+"""What every attention back end computes, and the conventions that they share.
+
+    scores  = scale * q @ k^T
+    scores  = softcap * tanh(scores / softcap)
+    scores  = where(keep & causal & window, scores + bias, fill)
+    weights = exp((scores - stats[..., 0]) - stats[..., 1])
+    out     = dropout(weights) @ v
+
+`stats` holds a shift and a log-sum for each row. One log-sum-exp would not do: next to a shift of `finfo.min` it
+rounds log(N) away, and the weights of a fully masked row come out as 1, not 1/N.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float | None = None  # None: 1 / sqrt(head size)
+    dropout: float = 0.0
+    causal: bool = False  # query i sees the keys j <= i
+    window: int | None = None  # query i sees the keys with |i - j| < window
+    softcap: float | None = None
+    fill: float = -math.inf  # the score of a key that is not seen; it gets no gradient
+    nan_rows: bool = False  # a row of only -inf gives NaN, as softmax does, and not zeros
+    use_efficient: bool | None = None  # True forces a back end, False rules it out, None lets it compete
+    use_flash: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.dropout <= 1:
+            raise ValueError(f"attention: dropout must lie between 0 and 1, got {self.dropout}")
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"attention: window must be at least 1, got {self.window}")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise ValueError(f"attention: softcap must be positive and finite, got {self.softcap}")
+        if not self.fill < math.inf:
+            raise ValueError(f"attention: fill must be finite or -inf, got {self.fill}")
+
+
+class Problem(NamedTuple):
+    """One checked call. `bias` and `keep` have four dimensions, of size 1 where they are broadcast."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    keep: Tensor | None
+    seed: int
+    options: Options
+
+    @classmethod
+    def checked(
+        cls, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+    ) -> "Problem":
+        if not (q.dim() == k.dim() == v.dim() == 4 and _heads_agree(q.shape, k.shape, v.shape)):
+            shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+            raise ValueError(
+                f"attention takes [B, H, M, D], [B, G, N, D], [B, G, N, E] with G dividing H; got {shapes}"
+            )
+        if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+            raise TypeError(f"attention: q, k and v need one floating dtype; got {q.dtype}, {k.dtype}, {v.dtype}")
+        if keep is not None and keep.dtype != torch.bool:
+            raise TypeError(f"attention: keep must be boolean, got {keep.dtype}")
+        if any(x is not None and x.device != q.device for x in (k, v, bias, keep)):
+            raise ValueError("attention: all tensors must be on one device")
+        scores = (*q.shape[:3], k.shape[2])
+        keep = _as_mask("keep", keep, scores)
+        return cls(q, k, v, _as_mask("bias", bias, scores), keep if keep is None else compact(keep), seed, options)
+
+    @property
+    def scores_shape(self) -> tuple[int, int, int, int]:
+        batch, heads, queries, _ = self.q.shape
+        return batch, heads, queries, self.k.shape[2]
+
+    @property
+    def scale(self) -> float:
+        return max(self.q.shape[3], 1) ** -0.5 if self.options.scale is None else self.options.scale
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """Query i sees the keys from i - reach[0] to i + reach[1]."""
+        behind, ahead = self.q.shape[2], self.k.shape[2]
+        if self.options.window is not None:
+            behind, ahead = min(behind, self.options.window - 1), min(ahead, self.options.window - 1)
+        return behind, 0 if self.options.causal else ahead
+
+    @property
+    def hides_keys(self) -> bool:
+        return self.keep is not None or self.options.causal or self.options.window is not None
+
+    @property
+    def empty_row_log_sum(self) -> float:
+        """The log-sum that makes the weights of a row of only -inf what the options ask for; its shift is 0."""
+        return math.nan if self.options.nan_rows else math.inf
+
+
+def _heads_agree(q: torch.Size, k: torch.Size, v: torch.Size) -> bool:
+    return q[0] == k[0] and q[3] == k[3] and k[:3] == v[:3] and k[1] > 0 and q[1] % k[1] == 0
+
+
+def _as_mask(name: str, mask: Tensor | None, scores: tuple[int, ...]) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.dim() > 4 or any(size not in (1, full) for size, full in zip(reversed(mask.shape), reversed(scores))):
+        raise ValueError(f"attention: {name} of shape {list(mask.shape)} does not broadcast to {list(scores)}")
+    return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+
+
+def compact(x: Tensor) -> Tensor:
+    """Undoes `expand`."""
+    if 0 not in x.stride():
+        return x
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def empty_heads(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A [B, H, S, D] tensor that lies in memory as [B, S, H, D], so that merging its heads copies nothing."""
+    batch, heads, length, size = shape
+    return torch.empty((batch, length, heads, size), dtype=dtype, device=device).transpose(1, 2)
