@@ -1,0 +1,156 @@
+"""A group as a function of tensors: lays the operands out, checks the generated code once, and launches it."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import buffers, toolchain
+from . import cpp, gpu
+from .group import Group
+from .layout import Layout, Result, plan_layout
+from .reference import evaluate
+
+Tensors = Sequence[torch.Tensor]
+Launch = Callable[[Tensors, Sequence[Any]], list[torch.Tensor]]
+
+_MOST_LAUNCHES = 256  # remembered for each kernel, one for each set of sizes and strides
+_SAMPLE_COLUMNS = 333
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def can_compile(device_type: str) -> bool:
+    if device_type == "cpu":
+        return toolchain.compiler() is not None
+    return device_type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def kernel_for(group: Group, device_type: str) -> "Kernel":
+    """The one kernel that equal groups share. On the CPU it starts compiling at once, beside the others."""
+    if device_type == "cpu":
+        cpp.start(group)
+    return Kernel(group, {"cpu": cpp.bind, "cuda": gpu.bind}.get(device_type))
+
+
+class Kernel:
+    """Call it with the group's tensors, then its numbers. It returns a list of new tensors."""
+
+    def __init__(self, group: Group, bind: Callable[[Group, Layout], Callable[..., None]] | None) -> None:
+        self.group = group
+        self._bind = bind
+        self._tensor_count = len(group.tensors)
+        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._variants: dict[tuple[bool, ...], Group] = {}
+        self._checked: set[tuple[bool, ...]] = set()
+
+    @property
+    def is_generated(self) -> bool:
+        """False once plain torch has had to take over."""
+        return self._bind is not None
+
+    def __call__(self, *arguments: Any) -> list[torch.Tensor]:
+        tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        key = tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
+        launch = self._launches.get(key)
+        if launch is None:
+            if len(self._launches) >= _MOST_LAUNCHES:
+                self._launches.clear()
+            launch = self._launches[key] = self._prepare(tensors, numbers)
+        return launch(tensors, numbers)
+
+    def _prepare(self, tensors: Tensors, numbers: Sequence[Any]) -> Launch:
+        expected = [self.group.steps[index].dtype for index in self.group.tensors]
+        if [tensor.dtype for tensor in tensors] != expected or len({tensor.device for tensor in tensors}) > 1:
+            found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
+            raise TypeError(f"{self.group.name} takes tensors of {expected} on one device, not {found}")
+        if self.is_generated and all(tensor.numel() for tensor in tensors):
+            layout = self._layout(tensors)
+            if layout.wide not in self._checked:
+                self._check(tensors, numbers)
+                self._checked.add(layout.wide)
+            if self.is_generated:
+                return self._launcher(layout, tensors[0].device)
+        return lambda tensors, numbers: evaluate(self.group, [*tensors, *numbers])
+
+    def _layout(self, tensors: Tensors) -> Layout:
+        return plan_layout(self.group, [tuple(t.shape) for t in tensors], [t.stride() for t in tensors])
+
+    def _launcher(self, layout: Layout, device: torch.device) -> Launch:
+        assert self._bind
+        if layout.wide not in self._variants:
+            self._variants[layout.wide] = self.group.with_wide_inputs(layout.wide)
+        call = self._bind(self._variants[layout.wide], layout)
+        outputs = self.group.outputs
+        order = sorted(range(len(outputs)), key=lambda position: outputs[position].summed)
+        dtypes = [torch.float32 if output.summed else output.dtype for output in outputs]
+        allocators = [_allocator(layout.results[position], dtypes[position], device) for position in order]
+
+        def launch(tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:
+            results = [allocate() for allocate in allocators]
+            call([*tensors, *results], numbers)
+            return results
+
+        def launch_with_copies(tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:
+            tensors = list(tensors)
+            for position, strides in layout.copies.items():
+                tensor = tensors[position]
+                tensors[position] = _allocator(Result(tensor.shape, strides), tensor.dtype, device)().copy_(tensor)
+            results = dict(zip(order, launch(tensors, numbers)))
+            return [results[position].to(output.dtype) for position, output in enumerate(outputs)]
+
+        direct = not layout.copies and order == sorted(order) and dtypes == [output.dtype for output in outputs]
+        return launch if direct else launch_with_copies
+
+    def _check(self, tensors: Tensors, numbers: Sequence[Any]) -> None:
+        """Compares a corner of the real operands with plain torch, and leaves the work to torch if they differ."""
+        corner = [self._corner(tensor) for tensor in tensors]
+        try:
+            results = self._launcher(self._layout(corner), corner[0].device)(corner, numbers)
+        except (IndexError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except toolchain.Unavailable:  # the toolchain has told the user
+            self._bind = None
+        except Exception as error:
+            self._give_up(f"it failed with {error!r}")
+        else:
+            tolerance = max(_TOLERANCES.get(step.dtype, 0.0) for step in self.group.steps)
+            references = [evaluate(self.group, [*corner, *numbers], exact) for exact in (False, True)]
+            if not all(
+                _agrees(found, rounded, exact, tolerance) for found, rounded, exact in zip(results, *references)
+            ):
+                self._give_up("its results differ from PyTorch's")
+
+    def _corner(self, tensor: torch.Tensor) -> torch.Tensor:
+        limits = [3] * tensor.ndim
+        if limits:
+            limits[-1] = tensor.shape[-1] if self.group.find("pick") else _SAMPLE_COLUMNS
+        return tensor[tuple(map(slice, limits))]
+
+    def _give_up(self, reason: str) -> None:
+        self._bind = None
+        self._launches.clear()
+        warnings.warn(f"ortmodule does not use its kernel {self.group.name}, because {reason}", stacklevel=2)
+
+
+def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, tolerance: float) -> bool:
+    """Whether `found` is as near to torch's `rounded` result as rounding, in any order, can explain."""
+    found, rounded, exact = found.double(), rounded.double(), exact.double()
+    scale, noise = (x.nan_to_num(0, 0, 0).abs().max().item() for x in (rounded, rounded - exact))
+    allowed = tolerance * scale + 8 * noise + 1e-37
+    near = [torch.isclose(found, other, rtol=0, atol=allowed, equal_nan=True) for other in (rounded, exact)]
+    return bool((near[0] | near[1]).all())
+
+
+def _allocator(result: Result, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    shape, strides = result
+    if device.type == "cpu" and torch.Size(shape).numel() * dtype.itemsize >= buffers.MIN_BYTES:
+        if strides is None:
+            return functools.partial(buffers.empty, shape, dtype)
+        return lambda: buffers.empty(shape, dtype).as_strided_(shape, strides)
+    if strides is None:
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

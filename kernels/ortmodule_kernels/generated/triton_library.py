@@ -1,0 +1,37 @@
+"""What generated Triton kernels call. Importing this file imports triton."""
+
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from ..rng_triton import keep_mask
+
+__all__ = ["keep_mask", "largest", "round_to_bfloat16", "round_to_float16", "tanh", "tl", "triton"]
+
+
+@triton.jit
+def round_to_bfloat16(x):
+    """By its bits, because the interpreter's conversion does not round to even."""
+    bits = x.to(tl.uint32, bitcast=True)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
+def round_to_float16(x):
+    return x.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def tanh(x):
+    """The exponential form cancels near zero, where the series is exact to float32."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.0625, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def largest(x):
+    """Of each row; unlike `tl.max`, NaN if any element is."""
+    return tl.where(tl.sum((x != x).to(tl.int32), 1, keep_dims=True) > 0, float("nan"), tl.max(x, 1, keep_dims=True))
