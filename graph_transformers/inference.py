@@ -48,6 +48,10 @@ def schema_of(op_type: str, opset: int = OPSET) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
+def standard_operators() -> set[str]:
+    return {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+
+
 def infer_types(node: ir.Node, opset: int = OPSET) -> None:
     """Fill in the missing dtypes and shapes of a standard node's outputs. Sizes that ONNX cannot derive are None."""
     schema = None if node.domain else schema_of(node.op_type, opset)
