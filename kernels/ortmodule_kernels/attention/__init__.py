@@ -6,7 +6,7 @@ and the boolean `keep` broadcast to [B, H, M, N]. The result is a pure function 
 
 from torch import Tensor
 
-from . import reference
+from . import dispatch
 from .problem import Gradients, Options, Problem
 
 __all__ = ["Options", "backward", "differentiable", "forward"]
@@ -16,7 +16,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Returns `out` [B, H, M, E] and, for `backward`, `stats` [B, H, M, 2] in float32 (float64 for float64)."""
-    return reference.forward(Problem.checked(q, k, v, bias, keep, seed, options))
+    return dispatch.forward(Problem.checked(q, k, v, bias, keep, seed, options))
 
 
 def backward(
@@ -34,7 +34,8 @@ def backward(
 ) -> Gradients:
     """Returns the gradients of q, k, v and bias, each with its tensor's shape and dtype; the last may be None."""
     problem = Problem.checked(q, k, v, bias, keep, seed, options)
-    dq, dk, dv, dbias = reference.backward(problem, grad_out, out, stats, bias_needs_grad and bias is not None)
+    problem.check_saved(grad_out, out, stats)
+    dq, dk, dv, dbias = dispatch.backward(problem, grad_out, out, stats, bias_needs_grad and bias is not None)
     if dbias is not None and bias is not None:
         dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
     return dq, dk, dv, dbias
@@ -44,4 +45,4 @@ def differentiable(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
 ) -> Tensor:
     """`forward`'s `out`, with the same dropout mask, from operators that autograd can differentiate repeatedly."""
-    return reference.differentiable(Problem.checked(q, k, v, bias, keep, seed, options))
+    return dispatch.differentiable(Problem.checked(q, k, v, bias, keep, seed, options))

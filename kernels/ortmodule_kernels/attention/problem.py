@@ -6,6 +6,7 @@
     weights = exp((scores - stats[..., 0]) - stats[..., 1])
     out     = dropout(weights) @ v
 
+The dropout mask is that of `rng.py` over the [B, H, M, N] weights.
 `stats` holds a shift and a log-sum for each row. One log-sum-exp would not do: next to a shift of `finfo.min` it
 rounds log(N) away, and the weights of a fully masked row come out as 1, not 1/N.
 """
@@ -16,6 +17,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .. import buffers
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -73,6 +76,14 @@ class Problem(NamedTuple):
         keep = _as_mask("keep", keep, scores)
         return cls(q, k, v, _as_mask("bias", bias, scores), keep if keep is None else compact(keep), seed, options)
 
+    def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
+        q = self.q
+        like_out = (*q.shape[:3], self.v.shape[3]), q.dtype, q.device
+        like_stats = (*q.shape[:3], 2), torch.promote_types(q.dtype, torch.float32), q.device
+        for name, x, wanted in ("grad_out", grad_out, like_out), ("out", out, like_out), ("stats", stats, like_stats):
+            if (x.shape, x.dtype, x.device) != wanted:
+                raise ValueError(f"attention: {name} must be {wanted}, got {(tuple(x.shape), x.dtype, x.device)}")
+
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
         batch, heads, queries, _ = self.q.shape
@@ -93,6 +104,11 @@ class Problem(NamedTuple):
     @property
     def hides_keys(self) -> bool:
         return self.keep is not None or self.options.causal or self.options.window is not None
+
+    @property
+    def gain(self) -> float:
+        """What dropout multiplies the surviving weights by."""
+        return 1 / (1 - self.options.dropout) if self.options.dropout < 1 else 0.0
 
     @property
     def empty_row_log_sum(self) -> float:
@@ -126,4 +142,8 @@ def unit_stride(x: Tensor) -> Tensor:
 def empty_heads(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A [B, H, S, D] tensor that lies in memory as [B, S, H, D], so that merging its heads copies nothing."""
     batch, heads, length, size = shape
-    return torch.empty((batch, length, heads, size), dtype=dtype, device=device).transpose(1, 2)
+    return buffers.empty((batch, length, heads, size), dtype, device).transpose(1, 2)
+
+
+def empty_stats(q: Tensor) -> Tensor:
+    return buffers.empty((*q.shape[:3], 2), torch.promote_types(q.dtype, torch.float32), q.device)

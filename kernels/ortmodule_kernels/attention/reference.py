@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .dropout import Dropout
+from .. import rng
 from .problem import Gradients, Problem, empty_heads
 
-SCORES_PER_BLOCK = 2**21
+SCORES_PER_BLOCK = {"cpu": 2**19, "cuda": 2**25}
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,7 @@ def _widened(problem: Problem) -> list[Tensor]:
 
 def _blocks(problem: Problem) -> Iterator[range]:
     batch, heads, queries, keys = problem.scores_shape
-    step = max(16, SCORES_PER_BLOCK // max(batch * heads * keys, 1))
+    step = max(16, SCORES_PER_BLOCK.get(problem.q.device.type, 2**22) // max(batch * heads * keys, 1))
     return (range(start, min(start + step, queries)) for start in range(0, queries, step))
 
 
@@ -122,7 +122,9 @@ def _dropout_factor(
 ) -> Tensor | float:
     if not problem.options.dropout:
         return 1.0
-    dropout = Dropout.of(problem.options.dropout, problem.seed)
     if survivors is None:
-        survivors = dropout.survivors(problem.scores_shape, rows, problem.q.device)
-    return survivors.to(dtype) * dropout.gain
+        batch, heads, queries, keys = problem.scores_shape
+        first = torch.arange(batch * heads, device=problem.q.device).view(batch, heads, 1, 1) * (queries * keys)
+        within = torch.arange(rows.start * keys, rows.stop * keys, device=problem.q.device).view(len(rows), keys)
+        survivors = rng.random_bits(problem.seed, first + within) >> 8 >= rng.drop_threshold(problem.options.dropout)
+    return survivors.to(dtype) * problem.gain

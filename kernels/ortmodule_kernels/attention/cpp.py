@@ -1,0 +1,108 @@
+"""Launches the tiled C++ kernel of `tiled.cpp`."""
+
+import ctypes
+import functools
+import math
+import struct
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import buffers, toolchain
+from .problem import Gradients, Problem, compact, empty_heads, empty_stats, unit_stride
+
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: "simd::bf16", torch.float16: "simd::f16"}
+_CALL = struct.Struct("@" + 12 * "P3q" + "13qQ5d")  # `Call` in tiled.cpp
+_LONG = 512  # queries; below it, smaller blocks follow a causal diagonal more closely
+
+
+def refusal(problem: Problem, bias_needs_grad: bool = False) -> str | None:
+    if not problem.q.is_cpu:
+        return "the tensors are not on the CPU"
+    return None if problem.q.dtype in _ELEMENTS else f"it does not compute in {problem.q.dtype}"
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    q = problem.q
+    out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
+    splits = _splits(problem, q.shape[0] * problem.k.shape[1])
+    _launch("forward", problem, [out, stats, *[None] * 5], splits)
+    return out, stats
+
+
+def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
+    q, k, v, bias = problem[:4]
+    batch, heads, queries, keys = problem.scores_shape
+    splits, dbias, split_stride = _splits(problem, batch * k.shape[1]), None, 0
+    if bias_needs_grad and bias is not None:
+        if bias.shape[2] > 1:  # splits own different rows
+            splits = _splits(problem, bias.shape[0] * min(bias.shape[1], k.shape[1]))
+            dbias = buffers.empty((*bias.shape[:2], queries, keys), torch.float32).zero_()
+        else:
+            dbias = torch.zeros((splits * batch, heads, 1, keys), dtype=torch.float32, device=q.device)
+            split_stride = batch * heads * keys
+    dq = empty_heads(q.shape, q.dtype, q.device)
+    partial = q.dtype if splits == 1 else torch.float32
+    dk, dv = (empty_heads((splits * batch, *x.shape[1:]), partial, q.device) for x in (k, v))
+    tensors = [unit_stride(out), unit_stride(stats), unit_stride(grad_out), dq, dk, dv, dbias]
+    _launch("backward", problem, tensors, splits, split_stride)
+    if splits > 1:
+        dk, dv = (x.transpose(1, 2).unflatten(0, (splits, -1)).sum(0).transpose(1, 2).to(q.dtype) for x in (dk, dv))
+        if dbias is not None and split_stride:
+            dbias = dbias.unflatten(0, (splits, -1)).sum(0)
+    return dq, dk, dv, dbias
+
+
+@functools.cache
+def source(dtype: torch.dtype) -> str:
+    files = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("products.h", "tiled.cpp"))
+    return "\n".join([f"#define ELEMENT {_ELEMENTS[dtype]}", f"#define ELEMENT_BITS {8 * dtype.itemsize}", *files])
+
+
+@functools.cache
+def _entry(name: str, dtype: torch.dtype) -> "ctypes._NamedFuncPointer":
+    function = toolchain.load(source(dtype))[name]
+    function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_void_p], ctypes.c_int64
+    return function
+
+
+def _block(problem: Problem) -> int:
+    return 32 if problem.q.shape[2] < _LONG and problem.q.dtype == torch.float32 else 64
+
+
+def _splits(problem: Problem, tasks: int) -> int:
+    """Among how many threads to share the queries of a key head, where whole heads would leave some idle."""
+    threads = torch.get_num_threads()
+    blocks = -(-problem.q.shape[2] // _block(problem))
+    return min(threads // math.gcd(tasks, threads), -(-2 * threads // tasks), blocks)
+
+
+def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: int, split_stride: int = 0) -> None:
+    q, k, v, bias, keep, seed, options = problem
+    batch, heads, queries, keys = problem.scores_shape
+    masks = [
+        None if x is None else _whole_rows(x, keys) for x in (bias if bias is None else compact(bias).float(), keep)
+    ]
+    operands = [unit_stride(q), unit_stride(k), unit_stride(v), *masks, *tensors]
+    threads = min(torch.get_num_threads(), batch * k.shape[1] * splits)
+    call = _CALL.pack(
+        *(field for x in operands for field in _view(x)),
+        *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),
+        *(_block(problem), splits, split_stride, threads, seed),
+        *(problem.scale, options.softcap or 0, options.fill, problem.empty_row_log_sum, options.dropout),
+    )
+    kernel = _entry(name, q.dtype)
+    scratch = buffers.empty((kernel(call, None),), torch.uint8)
+    kernel(call, scratch.data_ptr())
+
+
+def _whole_rows(mask: Tensor, keys: int) -> Tensor:
+    return unit_stride(mask if mask.shape[3] == keys else mask.expand(-1, -1, -1, keys))
+
+
+def _view(x: Tensor | None) -> tuple[int, int, int, int]:
+    if x is None:
+        return 0, 0, 0, 0
+    shape, stride = x.shape, x.stride()
+    return x.data_ptr(), stride[0] * (shape[0] > 1), stride[1] * (shape[1] > 1), stride[2] * (shape[2] > 1)

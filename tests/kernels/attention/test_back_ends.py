@@ -1,0 +1,134 @@
+"""Every back end against float64, in output and every gradient."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ortmodule_kernels.attention import Options, cpp, efficient, flash, flash_kernels, reference  # noqa: F401
+from ortmodule_kernels.attention.problem import Problem
+from triton_targets import interpreting
+
+from .cases import CASES, LOWEST, Case, check
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+# NumPy, under Triton's interpreter, remarks on the infinities and NaNs that the cases ask for.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def efficient_takes(case, device="cpu"):
+    problem = Problem.checked(*case.tensors(torch.float32, device)[:5], 0, case.options)
+    return efficient.refusal(problem, case.learned) is None
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@every_case
+def test_plain_torch(case, monkeypatch):
+    monkeypatch.setitem(reference.SCORES_PER_BLOCK, "cpu", 1)
+    check(reference, case, torch.float32)
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(torch.float16, marks=pytest.mark.sweep)], ids=str)
+def test_cpp(case, dtype, threads):
+    check(cpp, case, dtype)
+
+
+def test_cpp_on_a_long_sequence():
+    check(cpp, Case(Options(causal=True, dropout=0.1), B=1, H=1, G=1, M=601, N=601), torch.float32)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if efficient_takes(case)])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_efficient_on_the_cpu(name, dtype):
+    check(efficient, CASES[name], dtype)
+
+
+@every_case
+def test_flash_interpreted(case):
+    with interpreting():
+        check(flash, case, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_flash_interpreted_in_half_precision(dtype):
+    with interpreting():
+        check(flash, CASES["everything"], dtype)
+
+
+@pytest.mark.parametrize("name", ["grouped", "empty rows, filled", "empty rows, NaN", "additive empty rows, lowest"])
+@pytest.mark.parametrize(("first", "second"), [(efficient, cpp), (cpp, efficient), (efficient, reference)])
+def test_one_back_end_can_finish_what_another_began(name, first, second):
+    check(first, CASES[name], torch.float32, backward_by=second)
+
+
+@st.composite
+def any_case(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    def mask_shape():
+        return draw(st.none() | st.tuples(*(st.sampled_from([letter, "1"]) for letter in "BHMN")).map("".join))
+
+    options = Options(
+        dropout=one_of(0.0, 0.25),
+        causal=one_of(False, True),
+        window=one_of(None, 1, 30, 70),
+        softcap=one_of(None, 2.0),
+        fill=one_of(-math.inf, LOWEST, -1e9, -2.0),
+        nan_rows=one_of(False, True),
+    )
+    G, bias = one_of(1, 2, 3), mask_shape()
+    lengths, sizes = st.integers(1, 140), st.integers(1, 70)
+    return Case(
+        options, one_of(1, 2), G * one_of(1, 2), G, draw(lengths), draw(lengths), draw(sizes), draw(sizes),
+        bias, mask_shape(), padding=bias and one_of(None, -math.inf, LOWEST), empty_rows=one_of(False, True),
+        learned="N" in (bias or "") and one_of(False, True),  # softmax ignores a bias that all keys share
+    )  # fmt: skip
+
+
+@settings(max_examples=150)
+@given(any_case(), st.sampled_from(DTYPES[:2]))
+def test_cpu_kernels_on_any_case(case, dtype):
+    check(cpp, case, dtype)
+    if efficient_takes(case):
+        check(efficient, case, dtype)
+
+
+@pytest.mark.sweep
+@settings(max_examples=100)
+@given(any_case(), st.sampled_from(DTYPES))
+def test_flash_interpreted_on_any_case(case, dtype):
+    with interpreting():
+        check(flash, case, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    # Each pair compiles three kernels, and the whole check has minutes.
+    [("everything", dtype) for dtype in DTYPES]
+    + [(name, torch.bfloat16) for name in ("cross", "large heads", "grouped", "empty rows, NaN")],
+    ids=str,
+)
+def test_flash_on_cuda(name, dtype):
+    check(flash, CASES[name], dtype, "cuda")
+
+
+@pytest.mark.gpu
+@every_case
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_efficient_on_cuda(case, dtype):
+    if case.options.dropout or not efficient_takes(case, "cuda"):
+        pytest.skip("refused, or checked against its own dropout mask elsewhere")
+    check(efficient, case, dtype, "cuda")
