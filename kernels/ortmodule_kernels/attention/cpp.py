@@ -13,11 +13,11 @@ from .. import buffers, toolchain
 from .problem import Gradients, Problem, compact, empty_heads, empty_stats, unit_stride
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "simd::bf16", torch.float16: "simd::f16"}
-_CALL = struct.Struct("@" + 12 * "P3q" + "13qQ5d")  # `Call` in tiled.cpp
-_LONG = 512  # queries; below it, smaller blocks follow a causal diagonal more closely
+_CALL = struct.Struct("@" + 12 * "P3q" + "12qQ5d")  # `Call` in tiled.cpp
+_TILE = 64
 
 
-def refusal(problem: Problem, bias_needs_grad: bool = False) -> str | None:
+def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
     if not problem.q.is_cpu:
         return "the tensors are not on the CPU"
     return None if problem.q.dtype in _ELEMENTS else f"it does not compute in {problem.q.dtype}"
@@ -67,14 +67,10 @@ def _entry(name: str, dtype: torch.dtype) -> "ctypes._NamedFuncPointer":
     return function
 
 
-def _block(problem: Problem) -> int:
-    return 32 if problem.q.shape[2] < _LONG and problem.q.dtype == torch.float32 else 64
-
-
 def _splits(problem: Problem, tasks: int) -> int:
     """Among how many threads to share the queries of a key head, where whole heads would leave some idle."""
     threads = torch.get_num_threads()
-    blocks = -(-problem.q.shape[2] // _block(problem))
+    blocks = -(-problem.q.shape[2] // _TILE)
     return min(threads // math.gcd(tasks, threads), -(-2 * threads // tasks), blocks)
 
 
@@ -89,7 +85,7 @@ def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: i
     call = _CALL.pack(
         *(field for x in operands for field in _view(x)),
         *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),
-        *(_block(problem), splits, split_stride, threads, seed),
+        *(splits, split_stride, threads, seed),
         *(problem.scale, options.softcap or 0, options.fill, problem.empty_row_log_sum, options.dropout),
     )
     kernel = _entry(name, q.dtype)

@@ -75,7 +75,8 @@ struct Matrix {
 template <class T>
 SEPARATE void pack_along(Word* packed, int stride, Matrix<T> x) {
   for (int row = 0; row < round_up(x.rows, PANEL_ROWS); row++)
-    for (int word = 0; word * PACK < x.width; word += LANES) store(packed + row * stride + word, x.words_along(row, word));
+    for (int word = 0; word * PACK < x.width; word += LANES)
+      store(packed + row * stride + word, x.words_along(row, word));
 }
 
 // For a product that sums across the rows of x: x is its right operand, or its left one transposed.
@@ -128,6 +129,25 @@ SEPARATE void unpack(Matrix<T> x, const float* sums, int stride, float scale) {
     }
 }
 
+// Cache lines that will be needed soon. Products fetch a pair at each step, so that memory works while they compute.
+// A head's rows lie far apart, and the processor does not foresee them.
+struct Wishes {
+  static constexpr int CAPACITY = 2048;
+  int next = 0, end = 0;
+  const char* pairs[CAPACITY];
+
+  void clear() { next = end = 0; }
+
+  SEPARATE void add(Matrix<Element> x) {
+    int per_row = ceil_div(x.width * sizeof(Element), 128), rows = min(x.rows, (CAPACITY - end) / per_row);
+    const char** added = pairs + end;
+    end += rows * per_row;
+    for (int pair = 0; pair < per_row; pair++)
+      for (int row = 0; row < rows; row++)
+        added[row * per_row + pair] = (const char*)(x.data + row * x.stride) + 128 * pair;
+  }
+};
+
 struct Left {
   const Word* data;
   i64 row_stride, depth_stride;
@@ -143,8 +163,17 @@ struct Product {
   float scale = 1;  // of the result
 };
 
+// GCC would load the vector anew for each use.
+SIMD_INLINE vfloat in_register(vfloat x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 template <int VECTORS>
-SEPARATE void multiply_columns(const Product p, int column) {
+SEPARATE void multiply_columns(const Product p, int column, Wishes& wishes) {
+  int wish = wishes.next, last_wish = wishes.end;
   for (int row = 0; row < p.rows; row += PANEL_ROWS) {
     float* sums = p.sums + row * p.stride + column;
     const Word *left = p.left.data + row * p.left.row_stride, *right = p.right + column;
@@ -152,7 +181,11 @@ SEPARATE void multiply_columns(const Product p, int column) {
     UNROLLED for (int i = 0; i < PANEL_ROWS; i++) UNROLLED for (int j = 0; j < VECTORS; j++) panel[i][j] = vfloat{};
     for (int depth = 0; depth < p.depth; depth += PACK, left += p.left.depth_stride, right += p.stride) {
       vfloat b[VECTORS];
-      UNROLLED for (int j = 0; j < VECTORS; j++) b[j] = load(right + j * LANES);
+      UNROLLED for (int j = 0; j < VECTORS; j++) b[j] = in_register(load(right + j * LANES));
+      if (wish < last_wish) {
+        const char* pair = wishes.pairs[wish++];
+        __builtin_prefetch(pair, 0, 2), __builtin_prefetch(pair + 64, 0, 2);
+      }
       UNROLLED for (int i = 0; i < PANEL_ROWS; i++) {
         vfloat a = (vfloat)(vuint{} + *(const u32*)(left + i * p.left.row_stride));
         UNROLLED for (int j = 0; j < VECTORS; j++) panel[i][j] = multiply_add(panel[i][j], a, b[j]);
@@ -163,13 +196,14 @@ SEPARATE void multiply_columns(const Product p, int column) {
       store(sum, p.accumulate ? panel[i][j] + load(sum) : panel[i][j] * p.scale);
     }
   }
+  wishes.next = wish;
 }
 
-static void multiply(const Product& p) {
+static void multiply(const Product& p, Wishes& wishes) {
   for (int column = 0; column < p.width; column += PANEL_VECTORS * LANES) switch (ceil_div(p.width - column, LANES)) {
-      case 1: multiply_columns<1>(p, column); break;
-      case 2: multiply_columns<2>(p, column); break;
-      case 3: multiply_columns<3>(p, column); break;
-      default: multiply_columns<PANEL_VECTORS>(p, column);
+      case 1: multiply_columns<1>(p, column, wishes); break;
+      case 2: multiply_columns<2>(p, column, wishes); break;
+      case 3: multiply_columns<3>(p, column, wishes); break;
+      default: multiply_columns<PANEL_VECTORS>(p, column, wishes);
     }
 }

@@ -5,7 +5,7 @@
 // needs it. One bit for each score says what the masks leave of a tile; the rest is not computed.
 extern "C" int omp_get_thread_num();
 
-constexpr int TILE = 64;  // keys in a tile, and most queries in a block
+constexpr int TILE = 64;  // keys in a tile, and queries in a block
 constexpr float FAINT_BIAS = -1e30f;
 
 struct View {
@@ -22,7 +22,6 @@ struct View {
 struct Call {
   View q, k, v, bias, keep, out, stats, grad, dq, dk, dv, dbias;
   i64 B, H, G, M, N, D, E, behind, ahead;
-  i64 block;   // queries in a block
   i64 splits;  // tasks that share a key head; past one, each has its own float dk and dv, as further batches
   i64 dbias_split_stride, threads;
   u64 seed;
@@ -58,7 +57,8 @@ struct BitMask {
   i64 batches, heads, rows, tiles;
 
   BitMask(const Call& c, const View& mask, Scratch& scratch)
-      : batches(mask.batch ? c.B : 1), heads(mask.head ? c.H : 1), rows(mask.row ? c.M : 1), tiles(ceil_div(c.N, TILE)) {
+      : batches(mask.batch ? c.B : 1), heads(mask.head ? c.H : 1), rows(mask.row ? c.M : 1),
+        tiles(ceil_div(c.N, TILE)) {
     if (!mask.data) return;
     words = {scratch.take<u64>(batches * heads * rows * tiles), mask.batch ? heads * rows * tiles : 0,
              mask.head ? rows * tiles : 0, mask.row ? tiles : 0};
@@ -107,6 +107,7 @@ struct Worker {
   int rows, columns;
   u64 seen[TILE];
   bool sees_all;
+  Wishes wishes;
 
   Worker(const Call& c, const BitMask& kept, const BitMask& bright, Scratch scratch)
       : c(c), kept(kept), bright(bright), scratch(scratch) {}
@@ -115,6 +116,27 @@ struct Worker {
   int keys_in_tile() const { return min<i64>(TILE, c.N - first_key); }
   Matrix<Element> tile_of(const View& x, i64 width) const { return x.rows(b, g, first_key, keys_in_tile(), width); }
   void go_to(i64 next) { tile = next, first_key = next * TILE; }
+
+  void multiply(const Product& product) { ::multiply(product, wishes); }
+
+  // Asks for what this block will write and what the next will read. The next key head is a guess.
+  template <class... Views>
+  void look_ahead(i64 split, const View& result, i64 result_width, const Views&... like_out) {
+    i64 next_b = b, next_h = h, next_row = first_row + c.splits * TILE;
+    if (next_row >= c.M) next_row = split * TILE, next_h++;
+    if (next_h == c.H) next_h = 0, next_b++;
+    wishes.clear();
+    wishes.add(block_of(result, result_width));
+    if (next_b == c.B) return;
+    int count = min<i64>(TILE, c.M - next_row), keys = min<i64>(c.N, 4 * TILE);
+    wishes.add(c.q.rows(next_b, next_h, next_row, count, c.D));
+    (wishes.add(like_out.rows(next_b, next_h, next_row, count, c.E)), ...);
+    if (i64 next_g = next_h / (c.H / c.G); next_b != b || next_g != g) {
+      if (c.dk.data && c.splits == 1)
+        wishes.add(c.dk.rows(b, g, 0, keys, c.D)), wishes.add(c.dv.rows(b, g, 0, keys, c.E));
+      wishes.add(c.k.rows(next_b, next_g, 0, keys, c.D)), wishes.add(c.v.rows(next_b, next_g, 0, keys, c.E));
+    }
+  }
 
   template <class Step>
   __attribute__((always_inline)) void each_vector(Step step) const {
@@ -198,7 +220,8 @@ struct Forward : Worker {
 
   Word* values() const { return values_across + first_key / PACK * e_stride; }
 
-  SEPARATE void run_block(i64) {
+  SEPARATE void run_block(i64 split) {
+    look_ahead(split, c.out, c.E);
     pack_along(queries_along, d_words, block_of(c.q, c.D));
     for (bool skip = true, again = true; again; skip = false) {
       for (int i = 0; i < TILE; i++) top[i] = -INF, shift[i] = 0, total[i] = vfloat{};
@@ -272,6 +295,7 @@ struct Backward : Worker {
   Word* values() const { return values_transposed + first_key * e_words; }
 
   SEPARATE void run_block(i64 split) {
+    look_ahead(split, c.dq, c.D, c.grad, c.out);
     Matrix<Element> q = block_of(c.q, c.D), grad = block_of(c.grad, c.E), out = block_of(c.out, c.E);
     pack_along(queries_along, d_words, q), pack_along(grad_along, e_words, grad);
     if (PACK > 1) pack_across(queries_across, d_stride, q), pack_across(grad_across, e_stride, grad);
@@ -300,7 +324,8 @@ struct Backward : Worker {
   SEPARATE void differentiate_tile(i64 split) {
     float *s = scores, *ds = dscores, *slopes = cap_slopes;
     multiply({ds, {grad_along, e_words, 1}, values(), TILE, rows, columns, (int)c.E, false, gain});
-    each_vector([&, drops = c.dropout != 0, key = random, bar = threshold, first = first_index(), N = c.N](int i, int j, int at) {
+    const bool drops = c.dropout;
+    each_vector([&, key = random, bar = threshold, first = first_index(), N = c.N](int i, int j, int at) {
       vfloat weights = exp(load(s + at) - shift[i] - log_sum[i]), survivors = weights;
       if (drops) survivors *= keep_mask(key, first + i * N + j, bar) ? splat(1) : vfloat{};
       store(s + at, survivors);
@@ -341,21 +366,23 @@ i64 run(const Call& c, void* memory) {
   const u64 each = Pass(c, kept, bright, {0}).scratch.next;
   if (!memory) return scratch.next + c.threads * each;
   // Batches and heads that add into the same entries of dbias stay in one task: no atomics, and a fixed order.
-  const i64 batch_tasks = c.dbias.data && !c.dbias.batch ? 1 : c.B, head_tasks = c.dbias.data && !c.dbias.head ? 1 : c.G;
+  const i64 batch_tasks = c.dbias.data && !c.dbias.batch ? 1 : c.B;
+  const i64 head_tasks = c.dbias.data && !c.dbias.head ? 1 : c.G;
+  const i64 tasks = batch_tasks * head_tasks * c.splits;
 #pragma omp parallel num_threads(c.threads)
   {
     kept.fill<bool>(c.keep, c.N, [](vint keep) { return keep; });
     bright.fill<float>(c.bias, c.N, [](vfloat bias) { return ~(bias <= FAINT_BIAS); });
     Pass pass(c, kept, bright, {scratch.next + omp_get_thread_num() * each});
-#pragma omp for schedule(dynamic) nowait
-    for (i64 task = 0; task < batch_tasks * head_tasks * c.splits; task++) {
+#pragma omp for schedule(dynamic, ceil_div(tasks, 16 * c.threads)) nowait
+    for (i64 task = 0; task < tasks; task++) {
       const i64 split = task % c.splits, group = c.H / c.G;
       for (pass.b = task / c.splits / head_tasks; pass.b < c.B; pass.b += batch_tasks)
         for (pass.g = task / c.splits % head_tasks; pass.g < c.G; pass.g += head_tasks) {
           __builtin_memset(pass.packed, 0, pass.tiles);
           for (pass.h = pass.g * group; pass.h < (pass.g + 1) * group; pass.h++)
-            for (pass.first_row = split * c.block; pass.first_row < c.M; pass.first_row += c.splits * c.block) {
-              pass.rows = min(c.block, c.M - pass.first_row);
+            for (pass.first_row = split * TILE; pass.first_row < c.M; pass.first_row += c.splits * TILE) {
+              pass.rows = min<i64>(TILE, c.M - pass.first_row);
               pass.run_block(split);
             }
           pass.finish_head(split);
