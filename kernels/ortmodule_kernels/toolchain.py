@@ -17,16 +17,18 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
-import torch  # noqa: F401  (its OpenMP runtime must be loaded before any kernel's)
+import torch  # loads its OpenMP runtime before any kernel can load another
 
 from . import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 TIMEOUT_SECONDS = 120.0
+CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}  # those simd.h loads and stores
 
 
 class Unavailable(RuntimeError):
@@ -46,6 +48,13 @@ def load_all(sources: Iterable[str]) -> list[ctypes.CDLL]:
             _state.user_was_told = True
             warnings.warn(f"ortmodule uses PyTorch's slower kernels in place of its own: {error}", stacklevel=2)
         raise
+
+
+def function(source: str, name: str, *argument_types: type, returns: type | None = None) -> Callable[..., Any]:
+    """An `extern "C"` function of `source`, ready to call."""
+    entry = load(source)[name]
+    entry.argtypes, entry.restype = argument_types, returns
+    return entry
 
 
 def start(sources: Iterable[str]) -> list[Future[ctypes.CDLL]]:

@@ -1,13 +1,13 @@
 """Every candidate against float64, on inputs whose products and sums are exact."""
 
 import itertools
-import platform
 import random
 
 import pytest
 import torch
 
-from ortmodule_kernels import choice, toolchain
+from kernel_trials import AVX2, PORTABLE, built_for, x86_only
+from ortmodule_kernels import choice
 from ortmodule_kernels.matmul import matmul, native, product
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -110,17 +110,13 @@ def test_any_number_of_threads_gives_the_same_bits(force, threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows the x86 instruction set")
-@pytest.mark.parametrize(("target", "dtype"), [("x86-64-v3", F32), ("x86-64-v3", BF16), ("x86-64-v2", BF16)])
-def test_narrower_vectors(force, monkeypatch, target, dtype):
-    """AVX2, and the four portable lanes that ARM uses."""
-    flags, source = [flag.replace("native", target) for flag in toolchain.flags()], native.source
-    monkeypatch.setattr(toolchain, "flags", lambda: flags)
-    monkeypatch.setattr(native, "source", lambda dtype: f"{source(dtype)}static_assert(LANES < 16);  // {target}")
-    monkeypatch.setattr(native, "_kernel", native._kernel.__wrapped__)
+@x86_only
+@pytest.mark.parametrize(("target", "dtype"), [(AVX2, F32), (AVX2, BF16), (PORTABLE, BF16)])
+def test_narrower_vectors(force, target, dtype):
     force("cpp")
-    check_random_products(dtype, 150)
-    check_blocks(21, 1100, 400, dtype)
+    with built_for(target, native._kernel):
+        check_random_products(dtype, 150)
+        check_blocks(21, 1100, 400, dtype)
 
 
 @pytest.mark.parametrize("name", CANDIDATES)

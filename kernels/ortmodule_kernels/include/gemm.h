@@ -27,12 +27,8 @@ constexpr int TILE_ROWS = 4;  // 12 sums in 16 registers
 #endif
 constexpr int TILE_VECTORS = 3, TILE_COLUMNS = TILE_VECTORS * LANES;
 
-#ifndef DEPTH_WORDS
-#define DEPTH_WORDS 512
-#endif
-#ifndef B_WORDS
-#define B_WORDS (LANES * 8192)
-#endif
+constexpr i64 DEPTH_WORDS = LANES == 16 ? 768 : 384;
+constexpr i64 B_WORDS = LANES == 16 ? 120 << 10 : 48 << 10;  // under half of the L2 cache that such processors have
 constexpr i64 BLOCK_ROWS = 1536, BLOCK_COLUMNS = 1536;
 
 struct Workspace {
@@ -216,33 +212,39 @@ SIMD_INLINE void multiply_add(Vector& sum, const float* a, Vector b) {
   else asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vint{} + *(const i32*)a), "v"(b));
 }
 
-using Tile = vfloat[TILE_ROWS][TILE_VECTORS];
-
-// Word k of row i of a is rows[i][k * step].
-template <int VECTORS>
-__attribute__((noinline)) static void multiply_tile(const float* const* rows, i64 step, const float* panel, i64 words,
-                                                    Tile& tile, Lookahead& soon, Lookahead& later) {
-  vfloat sums[TILE_ROWS][VECTORS] = {};
+// sums[i * sums_stride + j] = the sum over k of rows[i][k * step] * panel[k * width + j], for VECTORS vectors of j.
+template <int VECTORS, class Meanwhile>
+SIMD_INLINE void sum_products(const float* const* rows, i64 step, const float* panel, int width, i64 words, float* sums,
+                              i64 sums_stride, Meanwhile meanwhile) {
+  vfloat totals[TILE_ROWS][VECTORS] = {};
   const float* a[TILE_ROWS];
   for (int i = 0; i < TILE_ROWS; i++) a[i] = rows[i];
-  for (i64 k = 0, at = 0; k < words; k++, at += step, panel += TILE_COLUMNS) {
-#ifndef NOLOOK
-    if (k % 4 == 0 && !soon.step()) later.step();
-#endif
+  for (i64 k = 0, at = 0; k < words; k++, at += step, panel += width) {
+    meanwhile(k);
     vfloat b[VECTORS];
 #pragma GCC unroll 4
     for (int j = 0; j < VECTORS; j++) b[j] = load(panel + j * LANES);
 #pragma GCC unroll 8
     for (int i = 0; i < TILE_ROWS; i++) {
 #pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; j++) multiply_add(sums[i][j], a[i] + at, b[j]);
+      for (int j = 0; j < VECTORS; j++) multiply_add(totals[i][j], a[i] + at, b[j]);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < TILE_ROWS; i++) {
 #pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; j++) tile[i][j] = sums[i][j];
+    for (int j = 0; j < VECTORS; j++) store(sums + i * sums_stride + j * LANES, totals[i][j]);
   }
+}
+
+using Tile = vfloat[TILE_ROWS][TILE_VECTORS];
+
+template <int VECTORS>
+__attribute__((noinline)) static void multiply_tile(const float* const* rows, i64 step, const float* panel, i64 words,
+                                                    Tile& tile, Lookahead& soon, Lookahead& later) {
+  sum_products<VECTORS>(rows, step, panel, TILE_COLUMNS, words, (float*)tile, TILE_COLUMNS, [&](i64 k) {
+    if (k % 4 == 0 && !soon.step()) later.step();
+  });
 }
 
 SIMD_INLINE vfloat load_from(const Matrix& m, i64 row, int column, int count) {
@@ -300,12 +302,13 @@ static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packe
 
 // out = a @ b + addend for m, n, k > 0. The addend may be null, repeat one row, or be `out` itself.
 static void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix addend, Matrix out, Workspace& space) {
-  bool a_is_words = a.column_stride == 1 && a.item_size * PER_WORD == sizeof(float) && same<Operand, float> == (a.item_size == 4);
+  bool a_is_words = a.column_stride == 1 && a.item_size == sizeof(Operand) && sizeof(Operand) * PER_WORD == 4;
   i64 depth = even_block(k, DEPTH_WORDS * PER_WORD, LANES * PER_WORD);
   i64 width = B_WORDS / (depth / PER_WORD) / TILE_COLUMNS * TILE_COLUMNS;
   bool needs_partial = k > depth && out.item_size != sizeof(float);
   i64 block_rows = even_block(m, BLOCK_ROWS, LANES);
   i64 block_columns = needs_partial ? even_block(n, BLOCK_COLUMNS, TILE_COLUMNS) : n;
+  Matrix partial = {(char*)space.partial, block_columns + LANES, 1, sizeof(float)};
   for (i64 i = 0; i < m; i += block_rows) {
     for (i64 first = 0; first < n; first += block_columns) {
       i64 rows = least(m - i, block_rows), end = least(first + block_columns, n);
@@ -317,9 +320,7 @@ static void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix addend, Mat
         for (i64 j = first; j < end; j += step) {
           i64 columns = least(end - j, step);
           pack(b.from(d, j), deep, columns, TILE_COLUMNS, space.b);
-          Matrix result = out.from(i, j);
-          Matrix sums = result;
-          if (needs_partial) sums = Matrix{(char*)space.partial, block_columns + LANES, 1, sizeof(float)}.from(0, j - first);
+          Matrix result = out.from(i, j), sums = needs_partial ? partial.from(0, j - first) : result;
           Lookahead next_b = j + step < end ? Lookahead(b.from(d, j + step), deep, least(end - j - step, step))
                                             : Lookahead(b.from(d + deep, first), least(k - d - deep, depth), step);
           multiply_block(rows, columns, divide_up(deep, PER_WORD), a.from(i, d), packs_a ? space.a : nullptr, space.b,

@@ -12,13 +12,12 @@ from .. import buffers, toolchain
 from .problem import Operand, Problem
 
 _BATCH_AXES = 3
-_CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 _Axis = tuple[int, tuple[int, ...]]  # its size, and the strides of a, b, bias and out along it
 
 
 def source(dtype: torch.dtype) -> str:
-    return f"#define OPERAND {_CPP_TYPES[dtype]}\n{Path(__file__).with_name('product.cpp').read_text()}"
+    return f"#define OPERAND {toolchain.CPP_TYPES[dtype]}\n{Path(__file__).with_name('product.cpp').read_text()}"
 
 
 def refusal(problem: Problem, *tensors: Tensor | None) -> str | None:
@@ -43,9 +42,7 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
 
 @functools.cache
 def _kernel(dtype: torch.dtype) -> Callable[..., bool]:
-    kernel = toolchain.load(source(dtype)).product
-    kernel.argtypes, kernel.restype = [*[ctypes.c_void_p] * 5, ctypes.c_int], ctypes.c_bool
-    return kernel
+    return toolchain.function(source(dtype), "product", *[ctypes.c_void_p] * 5, ctypes.c_int, returns=ctypes.c_bool)
 
 
 class _Launch:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..choice import bucket
+from ..toolchain import CPP_TYPES
 
 SAMPLE_SIDE = 500  # larger products are all timed at about this size
 
@@ -79,7 +80,7 @@ class Problem:
         if not self.shape or 0 in self.shape or 0 in self.a.shape:
             return "not a product of non-empty matrices"
         types = {self.out_dtype, *(operand.dtype for operand in (self.a, self.b, self.bias) if operand)}
-        if self.dtype not in (torch.float32, torch.bfloat16, torch.float16) or types - {self.dtype, torch.float32}:
+        if self.dtype not in CPP_TYPES or types - {self.dtype, torch.float32}:
             return "not float32, or float32 mixed with one 16-bit type"
         return None
 

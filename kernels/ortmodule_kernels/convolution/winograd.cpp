@@ -1,0 +1,297 @@
+// 3x3 convolutions of stride 1 on channels-last images, by Winograd's minimal filtering.
+//
+// A tile of SIDE x SIDE results is  A^T [(G w G^T) * (B^T x B)] A,  which takes SPAN^2 multiplications for each pair of
+// channels where the definition takes 9 SIDE^2. Summed over channels, they are SPAN^2 matrix products, one for each
+// "point". Everything is computed in float32. Define ELEMENT, the type of the images, and SIDE (2 or 4).
+#define OPERAND float
+#include "gemm.h"
+#include "threads.h"
+using namespace gemm;
+
+using Element = ELEMENT;
+constexpr int SPAN = SIDE + 2, POINTS = SPAN * SPAN, TAPS = 9;
+constexpr int PANEL = 2 * LANES;  // channels multiplied at a time
+
+// ---- The transforms ----
+
+template <int ROWS, int COLUMNS>
+struct Table {
+  float at[ROWS][COLUMNS];
+
+  constexpr Table<COLUMNS, ROWS> transposed() const {
+    Table<COLUMNS, ROWS> other = {};
+    for (int i = 0; i < ROWS * COLUMNS; i++) other.at[i % COLUMNS][i / COLUMNS] = at[i / COLUMNS][i % COLUMNS];
+    return other;
+  }
+};
+
+// Toom-Cook evaluation and interpolation at these nodes and at infinity. The usual 1 and 2 round several times worse.
+constexpr double NODES[] = {0, SIDE == 2 ? 1 : 0.625, SIDE == 2 ? -1 : -0.625, 1.5, -1.5};
+
+constexpr Table<SPAN, SPAN> interpolation() {
+  Table<SPAN, SPAN> table = {};
+  for (int i = 0; i < SPAN; i++) {
+    float* product = table.at[i];  // the coefficients of the product of (x - node) over the other nodes
+    product[0] = 1;
+    for (int node = 0; node < SPAN - 1; node++)
+      for (int k = SPAN - 1; node != i && k >= 0; k--) product[k] = (k ? product[k - 1] : 0) - NODES[node] * product[k];
+  }
+  return table;
+}
+
+template <int TERMS>
+constexpr Table<SPAN, TERMS> evaluation(bool scaled) {
+  Table<SPAN, TERMS> table = {};
+  for (int i = 0; i < SPAN - 1; i++) {
+    double term = 1;
+    for (int node = 0; scaled && node < SPAN - 1; node++) term /= node == i ? 1 : NODES[i] - NODES[node];
+    for (int k = 0; k < TERMS; k++, term *= NODES[i]) table.at[i][k] = term;
+  }
+  table.at[SPAN - 1][TERMS - 1] = 1;
+  return table;
+}
+
+constexpr auto BT = interpolation();
+constexpr auto G = evaluation<3>(true);
+constexpr auto A = evaluation<SIDE>(false);
+constexpr auto GT = G.transposed();
+constexpr auto AT = A.transposed();
+
+// Unrolled, so that the zeros and ones of the table cost nothing.
+template <int ROWS, int COLUMNS, class Put>
+SIMD_INLINE void apply(const Table<ROWS, COLUMNS>& table, const vfloat (&x)[COLUMNS], Put put) {
+#pragma GCC unroll 6
+  for (int i = 0; i < ROWS; i++) {
+    vfloat sum = splat(-0.f);
+#pragma GCC unroll 6
+    for (int j = 0; j < COLUMNS; j++)
+      if (table.at[i][j] != 0) sum += table.at[i][j] * x[j];
+    put(i, sum);
+  }
+}
+
+// table @ x @ table^T, where get(i, j) reads x and put(i, j, value) takes the result.
+template <int ROWS, int COLUMNS, class Get, class Put>
+SIMD_INLINE void sandwich(const Table<ROWS, COLUMNS>& table, Get get, Put put) {
+  vfloat half[ROWS][COLUMNS];
+  for (int j = 0; j < COLUMNS; j++) {
+    vfloat column[COLUMNS];
+#pragma GCC unroll 6
+    for (int i = 0; i < COLUMNS; i++) column[i] = get(i, j);
+    apply(table, column, [&](int i, vfloat value) { half[i][j] = value; });
+  }
+  for (int i = 0; i < ROWS; i++) apply(table, half[i], [&](int j, vfloat value) { put(i, j, value); });
+}
+
+// ---- Images and filters ----
+
+struct Image {
+  Element* data;
+  i64 height, width, channels, pad_top, pad_left;
+};
+
+// The tiles that cover a batch of results.
+struct Tiling {
+  i64 down, across, count;
+  Tiling(const Image& result, i64 batch)
+      : down(divide_up(result.height, SIDE)), across(divide_up(result.width, SIDE)), count(batch * down * across) {}
+};
+
+// The SIZE x SIZE pixels of one tile. Those outside the image read as zero and are not written.
+template <int SIZE>
+struct Window {
+  Element* pixels[SIZE][SIZE];
+
+  Window(const Image& image, const Tiling& tiling, i64 tile) {
+    i64 row = tile / tiling.across, sample = row / tiling.down;
+    i64 top = row % tiling.down * SIDE - image.pad_top, left = tile % tiling.across * SIDE - image.pad_left;
+    for (i64 y = top; y < top + SIZE; y++)
+      for (i64 x = left; x < left + SIZE; x++) {
+        bool inside = (u64)y < (u64)image.height && (u64)x < (u64)image.width;
+        i64 pixel = (sample * image.height + y) * image.width + x;
+        pixels[y - top][x - left] = inside ? image.data + pixel * image.channels : nullptr;
+      }
+  }
+};
+
+// Transforms all channels of a tile. Channel c of a point goes to to[point * point_stride + c / PANEL * panel_stride].
+template <auto& TABLE, int SIZE>
+static void transform_tile(const Image& image, const Tiling& tiling, i64 tile, float* to, i64 point_stride,
+                           i64 panel_stride) {
+  Window<SIZE> window(image, tiling, tile);
+  for (i64 c = 0; c < divide_up(image.channels, PANEL) * PANEL; c += LANES) {
+    int count = lanes_of(image.channels - c);
+    float* first = to + c / PANEL * panel_stride + c % PANEL;
+    sandwich(
+        TABLE, [&](int i, int j) { return window.pixels[i][j] ? load(window.pixels[i][j] + c, count) : vfloat{}; },
+        [&](int i, int j, vfloat value) { store(first + (i * SPAN + j) * point_stride, value); });
+  }
+}
+
+// Lane i of taps[t] is filters[i * stride + t].
+SIMD_INLINE void load_filters(const float* filters, i64 stride, int count, vfloat* taps) {
+#pragma GCC unroll 3
+  for (int first = 0; first < TAPS; first += LANES) {
+    vfloat block[LANES];
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) block[i] = load(filters + i * stride + first, i < count ? lanes_of(TAPS - first) : 0);
+    transpose(block);
+#pragma GCC unroll 16
+    for (int t = 0; t < lanes_of(TAPS - first); t++) taps[first + t] = block[t];
+  }
+}
+
+// The other way round, for adjacent filters.
+SIMD_INLINE void store_filters(float* filters, int count, const vfloat* taps, bool adds) {
+#pragma GCC unroll 3
+  for (int first = 0; first < TAPS; first += LANES) {
+    vfloat block[LANES];
+#pragma GCC unroll 16
+    for (int t = 0; t < LANES; t++) block[t] = first + t < TAPS ? taps[first + t] : vfloat{};
+    transpose(block);
+    float* to = filters + first;
+    if (adds)  // all loads first: they overlap the stores of their neighbours
+      for (int i = 0; i < count; i++) block[i] += load(to + i * TAPS, lanes_of(TAPS - first));
+    for (int i = 0; i < count; i++) store(to + i * TAPS, block[i], lanes_of(TAPS - first));
+  }
+}
+
+// For each of `count` rows, rounded up to whole tiles: sums[row * POINTS * PANEL + j] = a[row] . panel[:, j].
+__attribute__((noinline)) static void multiply_point(const float* a, i64 row_stride, i64 step, i64 count,
+                                                     const float* panel, i64 depth, float* sums) {
+  for (i64 first = 0; first < count; first += TILE_ROWS) {
+    const float* rows[TILE_ROWS];
+    for (int i = 0; i < TILE_ROWS; i++) rows[i] = a + least(first + i, count - 1) * row_stride;
+    sum_products<2>(rows, step, panel, PANEL, depth, sums + first * POINTS * PANEL, POINTS * PANEL, [](i64) {});
+  }
+}
+
+// An extra cache line between arrays that are walked side by side keeps them off the same cache sets.
+SIMD_INLINE i64 spaced(i64 floats) { return (divide_up(floats, 16) | 1) * 16; }
+
+// Both entry points return the floats of scratch memory they need when `scratch` is null. Otherwise they return whether
+// the result is finite: the transforms mix neighbours, so an infinity must be left to a direct convolution.
+
+// ---- result = image * filters, which is also the input gradient, with the filters flipped and their axes swapped ----
+
+extern "C" i64 convolve(const Image* given, const float* filters, const float* bias, bool backward,
+                        const Image* wanted, i64 batch, float* scratch, int threads) {
+  constexpr i64 BLOCK = 32;  // tiles
+  const Image image = *given, result = *wanted;
+  const Tiling tiling(result, batch);
+  const i64 depth = image.channels, panels = divide_up(result.channels, PANEL), blocks = divide_up(tiling.count, BLOCK);
+  const i64 in_stride = TAPS * (backward ? result.channels : 1), out_stride = TAPS * (backward ? 1 : depth);
+  const i64 row = spaced(divide_up(depth, PANEL) * PANEL);
+  const i64 tile_point = spaced(least(tiling.count, BLOCK) * row), filter_point = spaced(depth * PANEL);
+
+  // The smaller side is transformed whole and shared. The other is transformed piece by piece, just before its use.
+  const bool shares_filters = result.channels < tiling.count;
+  const i64 shared_count = shares_filters ? panels : blocks, own_count = shares_filters ? blocks : panels;
+  const i64 shared_size = POINTS * (shares_filters ? filter_point : tile_point);
+  const i64 own_size = POINTS * (shares_filters ? tile_point : filter_point), sums_size = BLOCK * POINTS * PANEL;
+  threads = least(threads, own_count);
+  if (!scratch) return shared_count * shared_size + threads * (own_size + sums_size);
+
+  auto transform_filters = [&](i64 panel, float* to) {
+    for (i64 in = 0; in < depth; in++)
+      for (int lane = 0; lane < PANEL; lane += LANES) {
+        i64 out = panel * PANEL + lane;
+        const float* first = filters + in * in_stride + out * out_stride;
+        for (int i = 0; backward && i < LANES * TAPS; i += 16) __builtin_prefetch(first + 4 * in_stride + i);
+        vfloat taps[TAPS];
+        load_filters(first, out_stride, lanes_of(result.channels - out), taps);
+        sandwich(
+            G, [&](int i, int j) { return taps[backward ? TAPS - 1 - 3 * i - j : 3 * i + j]; },
+            [&](int i, int j, vfloat value) { store(to + (i * SPAN + j) * filter_point + in * PANEL + lane, value); });
+      }
+  };
+  auto transform_piece = [&](bool of_filters, i64 index, float* to) __attribute__((noinline)) {
+    if (of_filters) return transform_filters(index, to);
+    for (i64 t = 0; t < least(tiling.count - index * BLOCK, BLOCK); t++)
+      transform_tile<BT, SPAN>(image, tiling, index * BLOCK + t, to + t * row, tile_point, PANEL);
+  };
+  auto produce = [&](i64 block, const float* tiles, i64 panel, const float* weights, float* sums) {
+    i64 count = least(tiling.count - block * BLOCK, BLOCK);
+    for (int p = 0; p < POINTS; p++)
+      multiply_point(tiles + p * tile_point, row, 1, count, weights + p * filter_point, depth, sums + p * PANEL);
+    vfloat poison = {};
+    for (i64 t = 0; t < count; t++, sums += POINTS * PANEL) {
+      Window<SIDE> window(result, tiling, block * BLOCK + t);
+      for (i64 c = panel * PANEL; c < least(result.channels, (panel + 1) * PANEL); c += LANES) {
+        int lanes = lanes_of(result.channels - c);
+        vfloat offset = bias ? load(bias + c, lanes) : vfloat{};
+        sandwich(
+            AT, [&](int i, int j) { return load(sums + (i * SPAN + j) * PANEL + c % PANEL); },
+            [&](int i, int j, vfloat value) {
+              poison = (vfloat)((vint)poison | (vint)(value - value));
+              if (window.pixels[i][j]) store(window.pixels[i][j] + c, value + offset, lanes);
+            });
+      }
+    }
+    return reduce_sum(poison) == 0;
+  };
+
+  bool finite = true;
+#pragma omp parallel num_threads(threads) reduction(&& : finite)
+  {
+    float* own = scratch + shared_count * shared_size + omp_get_thread_num() * (own_size + sums_size);
+#pragma omp for schedule(static)
+    for (i64 s = 0; s < shared_count; s++) transform_piece(shares_filters, s, scratch + s * shared_size);
+#pragma omp for schedule(static) nowait
+    for (i64 o = 0; o < own_count; o++) {
+      transform_piece(!shares_filters, o, own);
+      for (i64 s = 0; s < shared_count; s++) {
+        const float* shared = scratch + s * shared_size;
+        finite &= produce(shares_filters ? o : s, shares_filters ? own : shared, shares_filters ? s : o,
+                          shares_filters ? shared : own, own + own_size);
+      }
+    }
+  }
+  return finite;
+}
+
+// ---- The filters' gradient, G^T [the sum over tiles of (A grad A^T) * (B^T x B)] G ----
+
+extern "C" i64 correlate(const Image* given, const Image* gradient, float* filters, i64 batch, float* scratch,
+                         int threads) {
+  const Image image = *given, grad = *gradient;
+  const Tiling tiling(grad, batch);
+  const i64 chunk = even_block(tiling.count, 128, 1);  // tiles transformed at a time
+  const i64 in_panels = divide_up(image.channels, PANEL), out_panels = divide_up(grad.channels, PANEL);
+  const i64 point = spaced(chunk * PANEL), panel = POINTS * point, sums_size = PANEL * POINTS * PANEL;
+  if (!scratch) return (in_panels + out_panels) * panel + threads * sums_size;
+  float *inputs = scratch, *grads = inputs + in_panels * panel;
+
+  bool finite = true;
+#pragma omp parallel num_threads(threads) reduction(&& : finite)
+  for (i64 first = 0; first < tiling.count; first += chunk) {
+    float* sums = grads + out_panels * panel + omp_get_thread_num() * sums_size;
+    i64 count = least(tiling.count - first, chunk);
+#pragma omp for schedule(static)
+    for (i64 t = 0; t < count; t++) {
+      transform_tile<BT, SPAN>(image, tiling, first + t, inputs + t * PANEL, point, panel);
+      transform_tile<A, SIDE>(grad, tiling, first + t, grads + t * PANEL, point, panel);
+    }
+#pragma omp for schedule(static)
+    for (i64 task = 0; task < out_panels * in_panels; task++) {
+      i64 out = task / in_panels * PANEL, in = task % in_panels * PANEL, rows = least(grad.channels - out, PANEL);
+      const float *left = grads + out / PANEL * panel, *right = inputs + in / PANEL * panel;
+      for (int p = 0; p < POINTS; p++)
+        multiply_point(left + p * point, 1, PANEL, rows, right + p * point, count, sums + p * PANEL);
+      vfloat poison = {};
+      for (i64 row = 0; row < rows; row++)
+        for (i64 c = in; c < least(image.channels, in + PANEL); c += LANES) {
+          vfloat taps[TAPS];
+          sandwich(
+              GT, [&](int i, int j) { return load(sums + (row * POINTS + i * SPAN + j) * PANEL + c - in); },
+              [&](int i, int j, vfloat value) {
+                poison = (vfloat)((vint)poison | (vint)(value - value));
+                taps[3 * i + j] = value;
+              });
+          store_filters(filters + ((out + row) * image.channels + c) * TAPS, lanes_of(image.channels - c), taps, first);
+        }
+      finite = finite && reduce_sum(poison) == 0;
+    }
+  }
+  return finite;
+}
