@@ -13,6 +13,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -29,7 +30,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str =
         block = _arena.allocate(size)
         if block is not None:
             return torch.frombuffer(block, dtype=dtype).resize_(shape)  # `view` would make it a view for autograd
-    return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def release() -> None:
@@ -49,7 +50,7 @@ class _Lease(weakref.ref):
 class Arena:
     def __init__(self, capacity: int) -> None:
         self.lock = threading.Lock()
-        self._map = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+        self._map = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             self._map.madvise(mmap.MADV_HUGEPAGE)
         self._memory = memoryview(self._map)
@@ -124,7 +125,9 @@ def _reserve() -> Arena | None:
     try:
         import resource
 
-        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        overcommit = Path("/proc/sys/vm/overcommit_memory")
+        limits = {resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+        if limits != {resource.RLIM_INFINITY} or (overcommit.exists() and overcommit.read_text().strip() == "2"):
             return None
         return Arena(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4)
     except (ImportError, OSError, ValueError):
@@ -132,3 +135,7 @@ def _reserve() -> Arena | None:
 
 
 _arena = _reserve()
+if _arena is not None:
+    os.register_at_fork(
+        before=release
+    )  # or data-loader workers would keep a copy of each idle page the next step writes

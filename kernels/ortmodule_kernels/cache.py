@@ -73,7 +73,7 @@ def write(name: str, data: bytes) -> None:
             staged.touch(0o600)
             staged.write_bytes(data + _checksum(name, data))
             staged.replace(folder / name)
-        _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - len(data)
+        _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - len(data) - _CHECKSUM_BYTES
         if _bytes_until_trim[folder] < 0:
             _bytes_until_trim[folder] = MAX_BYTES - _trim(folder)
 
