@@ -1,5 +1,6 @@
 """ONNX in, ONNX out: the matcher, rule files and graph passes. Imports no torch."""
 
+from graph_transformers import attention, masks  # noqa: F401  (they register functions for rules)
 from graph_transformers.expressions import RuleError
 from graph_transformers.functions import attach_functions
 from graph_transformers.graph_matcher import GraphMatcher

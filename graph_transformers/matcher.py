@@ -35,17 +35,18 @@ class Match(NamedTuple):
     names: dict[str, Any]
     nodes: tuple[ir.Node, ...] = ()
     checks: tuple[Check, ...] = ()
+    required: int = 0  # how many of the nodes are not optional
 
     def bind(self, name: str, found: Any) -> Match | None:
         if name == "_":
             return self
         if name in self.names:
             return self if self.names[name] is found or same(self.names[name], found) else None
-        return Match({**self.names, name: found}, self.nodes, self.checks)
+        return self._replace(names={**self.names, name: found})
 
 
 class Miss(NamedTuple):
-    progress: tuple[int, int]
+    progress: tuple[int, int, int]
     node: ir.Node
     reason: Callable[[], str]  # most misses are never shown, so none is put into words until then
 
@@ -68,7 +69,7 @@ class Matcher:
 
     def miss(self, match: Match, node: ir.Node, reason: Callable[[], str], stage: int = 0) -> None:
         """Remember the failure that came furthest: a later stage first, then more nodes."""
-        progress = (stage, len(match.nodes))
+        progress = (stage, match.required, len(match.nodes))
         if self.closest is None or progress > self.closest.progress:
             self.closest = Miss(progress, node, reason)
 
@@ -141,7 +142,7 @@ class Matcher:
             self.miss(match, user, lambda: f"{value.name!r} comes from an enclosing graph")
             return
         if node not in match.nodes:
-            match = match._replace(nodes=(*match.nodes, node))
+            match = match._replace(nodes=(*match.nodes, node), required=match.required + (not op.optional))
         bound = self.attributes(op, node, match)
         terms, operands = list(op.operands), list(node.inputs)
         if bound and terms and isinstance(rest := terms[-1], Rest):

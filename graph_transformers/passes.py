@@ -21,8 +21,7 @@ def has_effect(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         if len(node.inputs) < 3 or node.inputs[2] is None:
             return False
-        training = constant_of(node.inputs[2])
-        return training is None or bool(training)
+        return all(known is None or bool(known) for known in map(constant_of, node.inputs[1:]))
     return node.op_type in _RANDOM or any(has_effect(inner) for body in subgraphs_of(node) for inner in body)
 
 

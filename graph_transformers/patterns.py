@@ -82,6 +82,7 @@ class Op(Term):
     operands: tuple[Term, ...]
     attributes: dict[str, Expression]
     other_attributes: str | None  # the name after `**`
+    optional: bool = False
 
     @property
     def parts(self) -> tuple[Term, ...]:

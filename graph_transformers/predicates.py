@@ -56,7 +56,7 @@ def rank(x: ir.Value) -> int:
 
 @predicate
 def numel(x: ir.Value | tuple[Dim, ...]) -> Dim:
-    return sizes.simplest(math.prod(_dims(x)))  # type: ignore[arg-type]
+    return sizes.product(_dims(x))
 
 
 @predicate
@@ -81,6 +81,12 @@ def is_float(x: ir.Value | int) -> bool:
 @predicate
 def bits(x: ir.Value | int) -> int:
     return dtype(x).bitwidth
+
+
+@predicate
+def wider(a: ir.Value | int, b: ir.Value | int) -> ir.DataType:
+    """The floating-point dtype that holds both."""
+    return dtype(a) if dtype(a) == dtype(b) else max(ir.DataType.FLOAT, dtype(a), dtype(b), key=bits)
 
 
 @predicate

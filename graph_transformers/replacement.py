@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ class Refusal(Exception):
 
 
 def size_sources(values: Sequence[Any]) -> dict[str, tuple[ir.Value, int]]:
-    """For each symbolic size, a tensor and an axis that have it."""
+    """For each symbolic size, the first tensor that has it, and the axis."""
     return {
         dim.value: (value, axis)
         for value in reversed(values)
@@ -100,13 +101,11 @@ class Replacement(Evaluator):
         match function_name(node), node.args:
             case None, _:
                 return self.outputs(node, 1)[0]
-            case "maybe", [ast.Call() as inner] if operator_name(inner):
+            case "maybe", [ast.Call() as inner] if name := operator_name(inner):
                 operands, attributes = self.arguments(inner)
-                if any(given is None for given in (*operands[1:], *attributes.values())):
+                if any(given is None for given in (*operands, *attributes.values())):
                     return operands[0]
-                if operator_name(inner) == ("", "Cast") and operands[0].dtype == attributes["to"]:
-                    return operands[0]
-                return self.add(operator_name(inner) or ("", ""), operands, attributes)[0]
+                return operands[0] if _is_idle(name, operands, attributes) else self.add(name, operands, attributes)[0]
             case "maybe", _:
                 raise TypeError("maybe(...) takes an operator")
             case "const", [contents, dtype]:
@@ -190,20 +189,39 @@ class Replacement(Evaluator):
         """A tensor of one element that holds `dim`."""
         if not isinstance(dim, ir.SymbolicDim):
             return self.tensor((dim,), ir.DataType.INT64)
-        sources = {**size_sources([self.scope.get(name) for name in self.rule.inputs]), **self.graph_sizes}
-        if dim.value in sources:
-            tensor, axis = sources[dim.value]
-            return self.add(("", "Shape"), [tensor], {"start": axis, "end": axis + 1})[0]
-        try:
-            formula = ast.parse(dim.value or "", mode="eval").body
-        except SyntaxError:
-            formula = ast.Constant(None)
+        tensor, axis = self.graph_sizes.get(dim.value or "", (None, 0))
+        if tensor is None or not tensor.is_graph_input():  # reading a size from an inner value would keep that alive
+            with contextlib.suppress(SyntaxError, Undecided):
+                return self.size_by_formula(dim)
+        if tensor is None:
+            inputs = size_sources([self.scope.get(name) for name in self.rule.inputs])
+            tensor, axis = inputs.get(dim.value or "", (None, 0))
+        if tensor is None:
+            raise Undecided(f"no tensor has the size {dim}")
+        return self.add(("", "Shape"), [tensor], {"start": axis, "end": axis + 1})[0]
+
+    def size_by_formula(self, dim: ir.SymbolicDim) -> ir.Value:
+        formula = ast.parse(dim.value or "", mode="eval").body
         if not isinstance(formula, ast.BinOp) or type(formula.op) not in _SIZE_ARITHMETIC:
-            raise Undecided(f"no input has the size {dim}")
+            raise Undecided(f"{dim} is no sum or product")
         terms = [self.size(sizes.simplest(ir.SymbolicDim(ast.unparse(t)))) for t in (formula.left, formula.right)]
         (value,) = self.add(("", _SIZE_ARITHMETIC[type(formula.op)]), terms)
         self.sizes[value] = (dim,)
         return value
+
+
+def _is_idle(name: tuple[str, str], operands: list[Any], attributes: dict[str, Any]) -> bool:
+    """Whether this node would only repeat its first operand."""
+    match name, operands:
+        case ("", "Cast"), [x]:
+            return bool(x.dtype == attributes["to"])
+        case ("", "Reshape" | "Expand"), [x, tuple(dims)]:
+            return x.shape is not None and sizes.same(x.shape.dims, dims)
+        case ("", "Transpose"), [_]:
+            return "perm" in attributes and list(attributes["perm"]) == sorted(attributes["perm"])
+        case ("", "Mul" | "Div"), [_, int(factor) | float(factor)]:
+            return factor == 1
+    return False
 
 
 def _dtype_for(schema: Any, index: int, operands: list[Any]) -> ir.DataType | None:

@@ -17,6 +17,7 @@ from graph_transformers.patterns import Rule
 from graph_transformers.replacement import Refusal, Replacement, size_sources
 
 MAX_GENERATIONS = 100  # rewrites in a row that take in nothing but the results of earlier ones
+HOST = "host"  # the device of sizes
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class _Rewriter:
         self.output_slots: dict[ir.Value, list[int]] = defaultdict(list)
         for slot, value in enumerate(graph.outputs):
             self.output_slots[value].append(slot)
-        self.sizes = size_sources(list(graph.inputs))
+        self.sizes = size_sources([*graph.inputs, *(value for node in graph for value in node.outputs)])
         self.ancestry: dict[ir.Node, tuple[str, ...]] = {}  # the rules that led to a new node
         self.blocked: dict[tuple[ir.Value, int], list[ir.Node]] = defaultdict(list)  # retried at that use count
         self.pending: list[ir.Node] = []
@@ -223,8 +224,8 @@ class _Rewriter:
         for value in (*new.constants, *(value for node in new.nodes for value in node.outputs)):
             old = heirs.get(value)
             value.name = old.name if old is not None and old.name else next(self.names)
-            if device is not None:
-                value.meta["device"] = "cpu" if value in new.sizes else device
+            if device is not None and value.producer():  # constants belong to no device
+                value.meta["device"] = HOST if value in new.sizes else device
             if old is not None:
                 value.meta.update(old.meta)
                 value.metadata_props.update(old.metadata_props)
@@ -254,6 +255,9 @@ class _Rewriter:
             if node not in consumed and has_effect(node):
                 continue
             del self.level[node]
+            for size, (value, _) in size_sources(node.outputs).items():
+                if size in self.sizes and self.sizes[size][0] is value:
+                    del self.sizes[size]
             for value in list(values_read(node)):
                 self.uses[value] -= 1
                 self.pending += self.blocked.pop((value, self.uses[value]), ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import codecs
+import dataclasses
 import difflib
 import functools
 import keyword
@@ -260,7 +261,7 @@ class _RuleReader:
                 op = self.read_term(source, inner)
                 if not isinstance(op, Op) or not op.operands or isinstance(op.operands[0], Rest):
                     raise source.error("maybe(...) takes an operator that has an operand")
-                return Either((op, op.operands[0]))
+                return Either((dataclasses.replace(op, optional=True), op.operands[0]))
             case ast.Call(ast.Name("either"), [_, *_] as options, []):
                 return Either(tuple(self.read_term(source, option) for option in options))
             case ast.Call(ast.Name("optional"), [inner], []):

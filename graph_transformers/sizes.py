@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,11 @@ def differ(a: Any, b: Any) -> bool:
     if isinstance(a, Dim) and isinstance(b, Dim):
         return difference(a, b) not in (0, None)
     return bool(a != b)
+
+
+def product(dims: Sequence[Dim]) -> Dim:
+    """A lone symbolic size keeps its text."""
+    return simplest(functools.reduce(operator.mul, [dim for dim in dims if dim != 1] or [1]))
 
 
 def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
