@@ -15,10 +15,11 @@ from .problem import Gradients, Problem, empty_heads, empty_stats
 
 LARGEST_HEAD = 256
 
-# Bytes in a padded head -> (rows that a program owns, rows of each tile that it visits, pipeline stages).
-# They fit the 64 KiB of shared memory of the smallest device that we compile for.
-_FORWARD_TILES = {128: (128, 64, 2), 256: (64, 32, 2), 512: (32, 32, 1), 1024: (16, 16, 1)}
-_BACKWARD_TILES = {128: (64, 32, 2), 256: (32, 32, 1), 512: (32, 16, 1), 1024: (16, 16, 1)}
+# Bytes in a padded head -> (rows that a program owns, rows of each tile that it visits, warps, pipeline stages).
+# Chosen from the compiler's reports, to fit shared memory and spill few registers; not tuned on a device.
+_Tiles = dict[int, tuple[int, int, int, int]]
+_FORWARD_TILES: _Tiles = {128: (128, 64, 8, 2), 256: (64, 32, 4, 2), 512: (32, 32, 8, 1), 1024: (16, 16, 8, 1)}
+_BACKWARD_TILES: _Tiles = {128: (64, 32, 4, 2), 256: (32, 32, 4, 1), 512: (32, 16, 8, 1), 1024: (16, 16, 8, 1)}
 
 
 def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
@@ -57,7 +58,7 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bia
     return dq, dk, dv, dbias
 
 
-def _launch(name: str, problem: Problem, owned: Tensor, tiles: dict[int, tuple[int, int, int]], *rest: Any) -> None:
+def _launch(name: str, problem: Problem, owned: Tensor, tiles: _Tiles, *rest: Any) -> None:
     """One program for each block of rows in each head of `owned`."""
     import triton.language as tl
 
@@ -65,7 +66,7 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: dict[int, tuple[i
 
     q, k, v, bias, keep, seed, options = problem
     key_size, value_size = (max(16, 1 << (x.shape[3] - 1).bit_length()) for x in (q, v))
-    block, tile, stages = tiles[max(128, max(key_size, value_size) * q.element_size())]
+    block, tile, warps, stages = tiles[max(128, max(key_size, value_size) * q.element_size())]
     operand = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[q.dtype]
     if _interpreting():  # it multiplies neither bfloat16 nor split floats
         operand, precision = tl.float32 if q.dtype == torch.bfloat16 else operand, "ieee"
@@ -91,7 +92,7 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: dict[int, tuple[i
             VALUE_SIZE=value_size,
             OPERAND=operand,
             PRECISION=precision,
-            num_warps=4,
+            num_warps=warps,
             num_stages=stages,
         )
 
