@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.runtime import interpreter
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -83,5 +84,14 @@ def interpreting():
     def call(function, *args, **kwargs):
         return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch.multiple(JITFunction, run=run, __call__=call):
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses, at a loop with run-time bounds.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        mock.patch.multiple(JITFunction, run=run, __call__=call),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+    ):
         yield
