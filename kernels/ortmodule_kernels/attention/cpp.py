@@ -57,7 +57,8 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bia
 @functools.cache
 def source(dtype: torch.dtype) -> str:
     files = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("products.h", "tiled.cpp"))
-    return "\n".join([f"#define ELEMENT {_ELEMENTS[dtype]}", f"#define ELEMENT_BITS {8 * dtype.itemsize}", *files])
+    defines = f"#define ELEMENT {_ELEMENTS[dtype]}", f"#define ELEMENT_IS_BF16 {int(dtype == torch.bfloat16)}"
+    return "\n".join([*defines, *files])
 
 
 @functools.cache

@@ -11,7 +11,7 @@ using Word = float;
 #define UNROLLED _Pragma("GCC unroll 16")
 #define SEPARATE __attribute__((noinline))
 
-#if SIMD_AVX512 && defined(__AVX512BF16__) && ELEMENT_BITS == 16
+#if SIMD_AVX512 && defined(__AVX512BF16__) && ELEMENT_IS_BF16
 constexpr int PACK = 2;
 
 SIMD_INLINE vfloat multiply_add(vfloat sum, vfloat a, vfloat b) {

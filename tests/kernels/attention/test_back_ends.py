@@ -39,7 +39,7 @@ def test_plain_torch(case, monkeypatch):
 
 
 @every_case
-@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(torch.float16, marks=pytest.mark.sweep)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_cpp(case, dtype, threads):
     check(cpp, case, dtype)
 
