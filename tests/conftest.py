@@ -17,3 +17,10 @@ def strict_and_seeded(request, monkeypatch):
     else:
         monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def wrap():
+    from ortmodule import ORTModule
+
+    return ORTModule

@@ -1,0 +1,74 @@
+"""Finds out whether a function that Dynamo gave up on computes on tensors itself, or only calls others that do."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+_TORCH = str(Path(torch.__file__).parent)
+_DYNAMO = str(Path(_TORCH, "_dynamo"))
+
+
+def under_a_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+class Audit(TorchDispatchMode):
+    """Active from the moment such a function is met until the end of that one call."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, uncompiled: Container[types.CodeType]) -> None:
+        super().__init__()
+        self._uncompiled = uncompiled
+        self._computing: set[types.CodeType] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame and frame.f_code not in self._uncompiled and _is_library(frame.f_code.co_filename):
+            frame = frame.f_back
+        result = op(*args, **(kwargs or {}))
+        if frame and isinstance(result, torch.Tensor | tuple) and not getattr(op, "is_view", False):
+            self._computing.add(frame.f_code)
+        return result
+
+    def start(self) -> None:
+        if not under_a_mode():
+            self.__enter__()
+
+    def stop(self) -> set[types.CodeType]:
+        """The functions that computed."""
+        if _get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)
+        computing, self._computing = self._computing, set()
+        return computing
+
+    @staticmethod
+    @contextlib.contextmanager
+    def paused() -> Iterator[None]:
+        mode = _get_current_dispatch_mode()
+        if not isinstance(mode, Audit):
+            yield
+            return
+        mode.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            mode.__enter__()
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_TORCH) and not file.startswith(_DYNAMO)

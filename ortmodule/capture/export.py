@@ -1,0 +1,157 @@
+"""One of Dynamo's graphs as an ONNX forward graph, with what must happen around it: writes and views."""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, fx
+
+from ortmodule.capture.aliases import Alias
+from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
+from ortmodule.capture.recorder import Recorder
+from ortmodule.capture.symbols import SYMBOLIC, Symbols
+from ortmodule.capture.tracer import Tracer
+from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf
+from ortmodule.fallback import Uncapturable
+from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
+
+PARAMETER_PREFIX = "_original_module."
+
+
+@dataclass
+class Exported:
+    graph: ir.Graph
+    trainable: list[bool]  # for each input: whether it requires a gradient. All false if no output has one.
+    orders: list[list[int] | None]  # for each output tensor: its axes from the slowest to the fastest
+    boundary: Boundary
+
+
+def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], eager_rng: bool) -> Exported:
+    """`names` are the names of the real `inputs`, by id, as far as the caller knows them."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for x in inputs:
+        if isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise Uncapturable(f"{type(x).__name__} is a tensor subclass with operators of its own")
+    grad_mode = torch.is_grad_enabled()
+    with tracing() as symbols:
+        tracer = Tracer(Recorder(symbols, eager_rng))
+        fakes = [node.meta["example_value"] for node in placeholders]
+        fakes = [fake_like(x) if isinstance(x, Tensor) else x for x in fakes]
+        labels = [names.get(id(x)) or _name_from_source(node) for x, node in zip(inputs, placeholders)]
+        positions = _add_inputs(tracer, symbols, fakes, inputs, labels)
+        sources = {tracer.alias_of(fakes[i]): i for i in positions if isinstance(fakes[i], Tensor)}
+        autocast = _autocast_state()
+        results = Interpreter(module, tracer).run(*fakes)
+        if autocast != _autocast_state():
+            raise Uncapturable("autocast is switched without a `with` block")
+
+        outputs = _Outputs(tracer, sources)
+        (examples,) = module.graph.output_node().args
+        updates = [outputs.update(alias, position) for alias, position in sources.items() if alias.version]
+        described = outputs.describe(results, [getattr(node, "meta", {}).get("example_value") for node in examples])  # type: ignore[union-attr]
+        new_mode = None if torch.is_grad_enabled() == grad_mode else torch.is_grad_enabled()
+    graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
+    trains = not differentiable.isdisjoint(graph.outputs)
+    trainable = [trains and value in differentiable for value in graph.inputs]
+    return Exported(graph, trainable, outputs.orders, Boundary(positions, updates, described, new_mode))
+
+
+def _add_inputs(
+    tracer: Tracer, symbols: Symbols, fakes: list[Any], reals: Sequence[Any], labels: list[str]
+) -> list[int]:
+    """The user's tensors, the parameters, then the integers that are no tensor's size. Gives their positions."""
+    graph = tracer.recorder.g.graph
+    tensors = [position for position, x in enumerate(fakes) if isinstance(x, Tensor)]
+    positions = sorted(tensors, key=lambda position: labels[position].startswith(PARAMETER_PREFIX))
+    for position in positions:
+        for axis, size in enumerate(fakes[position].shape):
+            symbols.define(size, f"{labels[position]}_dim{axis}")
+    taken: set[str] = set()
+    for position in positions:
+        name = labels[position]
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        value = new_value(symbols.type_of(fakes[position]), name)
+        if reals[position].requires_grad:
+            tracer.recorder.differentiable.add(value)
+        graph.inputs.append(tracer.track(fakes[position], value).value)
+    for position, x in enumerate(fakes):
+        if symbols.define(x, f"{labels[position]}_value"):
+            dtype = DOUBLE if isinstance(x, torch.SymFloat) else INT64
+            graph.inputs.append(new_value(Type(dtype, (), HOST), str(symbols.dim(x))))
+            positions.append(position)
+    return positions
+
+
+def _name_from_source(placeholder: fx.Node) -> str:
+    return re.sub(r"^[LlGg]_|_+$", "", placeholder.name) or "input"
+
+
+def _autocast_state() -> list[Any]:
+    return [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
+
+
+class _Outputs:
+    """A graph's outputs never share memory. Results that do are made again, outside it, as views of one root."""
+
+    def __init__(self, tracer: Tracer, sources: dict[Alias, int]) -> None:
+        self.tracer, self.recorder, self.sources = tracer, tracer.recorder, sources
+        self.orders: list[list[int] | None] = []
+        self._known: dict[Alias, Any] = {alias: Argument(position) for alias, position in sources.items()}
+
+    def update(self, alias: Alias, position: int) -> Update:
+        value = alias.value if alias.has_recorded_write else self.recorder.detached(alias.value)
+        return Update(position, self._add(value, alias.order).index, alias.has_recorded_write)
+
+    def describe(self, results: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
+        aliases = dict.fromkeys(self.tracer.alias_of(x) for x in results if isinstance(x, Tensor))
+        sharers = collections.Counter(alias.root for alias in aliases)
+        described = []
+        for x, example in zip(results, examples, strict=True):
+            if not isinstance(x, Tensor):
+                described.append(self._number(x))
+                continue
+            alias = self.tracer.alias_of(x)
+            has_gradient = alias.read(self.recorder) in self.recorder.differentiable
+            shared = sharers[alias.root] > 1 or alias.root in self.sources
+            rebuilt_detached = shared and any(view.detaches for view in alias.path())
+            if (has_gradient and rebuilt_detached) or (example.requires_grad and not has_gradient and not alias.view):
+                raise Uncapturable("a result's gradient takes a way that the graph does not show")
+            if not shared and not example.requires_grad:
+                alias.value = self.recorder.detached(alias.value)
+            described.append(self._tensor(alias, shared))
+        return described
+
+    def _tensor(self, alias: Alias, shared: bool) -> Any:
+        if alias not in self._known:
+            if shared and alias.parent and (view := alias.view):
+                arguments = [self._number(argument) for argument in view.arguments]
+                parent = self._tensor(alias.parent, shared)
+                self._known[alias] = ViewOf(parent, view.op, arguments, view.index, view.detaches)
+            else:
+                self._known[alias] = self._add(alias.read(self.recorder), alias.order)
+        return self._known[alias]
+
+    def _number(self, x: Any) -> Any:
+        if isinstance(x, list):
+            return [self._number(item) for item in x]
+        number = self.recorder.symbols.number(self.recorder.g, x) if isinstance(x, SYMBOLIC) else x
+        return self._add(number, None) if isinstance(number, ir.Value) else number
+
+    def _add(self, value: ir.Value, order: list[int] | None) -> Output:
+        """Later nodes read the output itself, so that a hook on it sees their gradients too."""
+        g = self.recorder.g
+        users = list(value.uses()) if order is not None else []
+        with g.right_after(value):
+            output = self.recorder.derived(g.Identity(value, like=type_of(value)), [value])
+        for user, index in users:
+            user.replace_input_with(index, output)
+        output.name = f"output-{len(self.orders)}"
+        g.graph.outputs.append(output)
+        self.orders.append(order)
+        return Output(len(self.orders) - 1)

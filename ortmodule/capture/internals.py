@@ -1,0 +1,128 @@
+"""The private torch APIs that the rest of the package needs, under plain names."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+from ortmodule.capture.audit import Audit
+
+leaves = _pytree.tree_leaves
+unobserved = Audit.paused
+without_autocast = torch._C._DisableAutocast
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def named_leaves(tree: Any) -> list[tuple[list[Any], Any]]:
+    """Each leaf of nested containers, with the keys, indices and attribute names that lead to it."""
+    paths, _ = _pytree.tree_flatten_with_path(tree)
+    return [([str(step).strip("[].'") for step in path], leaf) for path, leaf in paths]
+
+
+def active_transform() -> str | None:
+    """What torch is doing around this call that needs to see the module's own operators."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting():
+        return "tracing"
+    return None
+
+
+def is_batched(gradient: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_functorch_wrapped_tensor(gradient)
+
+
+def versions_of(inputs: Sequence[Any]) -> list[int]:
+    try:
+        return [x._version for x in inputs]
+    except (AttributeError, RuntimeError):  # a number, or a tensor made in inference mode
+        return [x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in inputs]
+
+
+# Operators
+
+
+def find_operator(name: str, overload: str) -> Any:
+    namespace, _, name = name.rpartition("::")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload or "default")
+
+
+def name_of(op: Any) -> tuple[str, str]:
+    return op._schema.name, op._schema.overload_name
+
+
+@functools.cache
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def keyword_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+
+
+def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs[a.name] if a.name in kwargs else _default_of(a) for a in rest)]
+
+
+def _default_of(argument: Any) -> Any:
+    if argument.default_value is not None and str(argument.real_type).endswith(("MemoryFormat", "MemoryFormat]")):
+        return [torch.contiguous_format, torch.preserve_format][argument.default_value]
+    return argument.default_value
+
+
+def written_arguments(op: Any, arguments: Sequence[Any]) -> list[int]:
+    """The positions of the arguments that `op` changes. Schemas are silent about running statistics."""
+    named = dict(zip(argument_names(op), arguments))
+    updates_statistics = named.get("training", named.get("use_input_stats", "backward" not in op._schema.name))
+    return [
+        position
+        for position, argument in enumerate(op._schema.arguments)
+        if arguments[position] is not None
+        and (
+            (argument.alias_info is not None and argument.alias_info.is_write)
+            or (argument.name in ("running_mean", "running_var") and updates_statistics)
+        )
+    ]
+
+
+@functools.cache
+def out_of_place(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor`, if there is one with the same arguments."""
+    name, overload = name_of(op)
+    try:
+        twin = find_operator(name[:-1], overload) if name.endswith("_") else None
+    except AttributeError:
+        return None
+    return twin if twin is not None and argument_names(twin) == argument_names(op) else None
+
+
+@functools.cache
+def returns_list(op: Any) -> bool:
+    returns = op._schema.returns
+    return len(returns) != 1 or isinstance(returns[0].type, torch.ListType)
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def has_effect(op: Any) -> bool:
+    """Random operators, checks that give nothing, and other libraries' operators, of which nothing is known."""
+    return is_random(op) or op.namespace != "aten" or not (op._schema.returns or op._schema.is_mutable)
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def may_alias(op: Any) -> bool:
+    """Composite operators can return an argument whatever their schema says."""
+    return op.is_view or has_kernel(op, "CompositeImplicitAutograd")

@@ -1,0 +1,197 @@
+"""Runs Dynamo's FX graph on fake tensors under the tracer, and handles the nodes that never reach the dispatcher."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ortmodule.capture import internals
+from ortmodule.capture.recorder import Recorder
+from ortmodule.capture.symbols import SYMBOLIC, Symbols
+from ortmodule.capture.tracer import Tracer
+from ortmodule.fallback import Uncapturable, is_users
+from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
+
+# Calls that need autograd above the tracer, or that change state which a graph cannot hold.
+_REFUSED = re.compile(
+    r"requires_grad_|detach_|retain_grad|register_hook|backward|grad|_enter_dual_level|_(grad|jvp)_increment_nesting"
+    r"|_set_deterministic_algorithms|_enter_inference_mode|(set|wait|record|synchronize)_(stream|event)|set_|manual_seed"
+)
+
+
+class Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, tracer: Tracer, compares: bool = True) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.tracer = tracer
+        self.recorder = tracer.recorder
+        self.compares = compares  # whether the FX nodes' examples were made in the gradient mode that they run in
+        self._autocasts: list[Any] = []
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            for context in reversed(self._autocasts):
+                context.__exit__(None, None, None)
+            raise
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op in ("placeholder", "output", "get_attr"):
+            return super().run_node(n)
+        place = self.recorder.g.metadata["source"] = _users_line(n)
+        try:
+            result = self._run_call(n)
+        except Uncapturable:
+            raise
+        except Exception as error:
+            raise Uncapturable(str(error).partition("\n")[0] or type(error).__name__, place) from error
+        return result
+
+    def _run_call(self, node: fx.Node) -> Any:
+        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if isinstance(node.target, HigherOrderOperator):
+            if name not in _HIGHER_ORDER:
+                raise NotImplementedError(f"torch.ops.higher_order.{name} is not supported")
+            return _HIGHER_ORDER[name](self, *args, **kwargs)
+        if _REFUSED.fullmatch(name):
+            raise NotImplementedError(f"{name} cannot be part of a graph")
+        if name == "item":
+            return self._item(args[0], node.meta["example_value"])
+
+        is_torchs = isinstance(node.target, str) or (getattr(node.target, "__module__", None) or "").startswith("torch")
+        self.tracer.required_grad_mode = None if is_torchs else torch.is_grad_enabled()
+        torch.set_autocast_cache_enabled(False)  # the cache would outlive a write, and hold fake tensors
+        with self.tracer:
+            result = getattr(self, node.op)(node.target, args, kwargs)
+        if name == "_enter_autocast":
+            self._autocasts.append(result)
+        elif name == "_exit_autocast" and self._autocasts:
+            self._autocasts.pop()
+        self._compare(node, result)
+        return result
+
+    def _compare(self, node: fx.Node, result: Any) -> None:
+        """Dynamo ran the same call with autograd on. It knows which operators have no derivative."""
+        examples = internals.leaves(node.meta.get("example_value"))
+        given = internals.leaves([source.meta.get("example_value") for source in node.all_input_nodes])
+        had_gradient = self.compares and any(isinstance(x, Tensor) and x.requires_grad for x in given)
+        for tensor, example in zip(internals.leaves(result), examples):
+            if isinstance(tensor, Tensor) and isinstance(example, Tensor) and not internals.is_batched(tensor):
+                if tensor.dtype != example.dtype:
+                    raise NotImplementedError(f"{node.name} gives {tensor.dtype} where eager gives {example.dtype}")
+                alias = self.tracer.alias_of(tensor)
+                if had_gradient and not example.requires_grad and not any(example is x for x in given):
+                    alias.value = self.recorder.detached(alias.value)
+
+    def _item(self, tensor: Tensor, number: Any) -> Any:
+        """A Python float that has changed between calls arrives in a tensor."""
+        if self.recorder.symbols.define(number, "scalar"):
+            dtype = DOUBLE if isinstance(number, torch.SymFloat) else INT64
+            value = self.recorder.g.op("ortmodule::Item", self.tracer.read(tensor), like=Type(dtype, (), HOST))
+            value.name = str(self.recorder.symbols.dim(number))
+        return number
+
+    def checkpoint(self, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        metadata = self.recorder.g.metadata
+        outermost = "recompute" not in metadata
+        metadata.setdefault("recompute", str(len(self.recorder.g.graph)))
+        try:
+            return Interpreter(body, self.tracer, self.compares).run(*args)
+        finally:
+            if outermost:
+                del metadata["recompute"]
+
+    def autograd_function(self, forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        recorder, tracer = self.recorder, self.tracer
+        if options.get("dirty_idx"):
+            raise NotImplementedError("an autograd.Function changes its input in place")
+        inputs = [tracer.read(x) if isinstance(x, Tensor) else None for x in args]
+        with torch.no_grad():
+            output, saved = Interpreter(forward, tracer, compares=False).run(*args)
+        if not torch.is_grad_enabled() or recorder.differentiable.isdisjoint(inputs):
+            return output
+
+        outputs = list(output) if isinstance(output, tuple | list) else [output]
+        places = [index for index, y in enumerate(outputs) if isinstance(y, Tensor)]
+        graph, gradients = _trace_backward(backward, outputs, saved, recorder)
+        wanted = [(x, dx) for x, dx in zip(inputs, gradients) if x in recorder.differentiable and dx is not None]
+        graph.outputs.extend(dx for _, dx in wanted)
+        results = [recorder.detached(tracer.read(outputs[index])) for index in places]
+        kept = [recorder.symbols.number(recorder.g, x) if isinstance(x, SYMBOLIC) else tracer.read(x) for x in saved]
+        operands = [*results, *(x for x, _ in wanted), *(x for x in kept if isinstance(x, ir.Value))]
+        node = recorder.g.node("ortmodule::CustomGradient", operands, list(map(type_of, results)), backward=graph)
+        for index, value in zip(places, node.outputs):
+            recorder.derived(value, operands)
+            outputs[index] = fake_like(outputs[index])
+            tracer.track(
+                outputs[index], recorder.detached(value) if index in options["non_differentiable_idx"] else value
+            )
+        return tuple(outputs) if isinstance(output, tuple | list) else outputs[0]
+
+
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "tag_activation_checkpoint": Interpreter.checkpoint,
+    "autograd_function_apply": Interpreter.autograd_function,
+}
+
+
+def _trace_backward(
+    body: fx.GraphModule, outputs: Sequence[Any], saved: Sequence[Any], outer: Recorder
+) -> tuple[ir.Graph, list[ir.Value | None]]:
+    tracer = Tracer(Recorder(outer.symbols, outer.eager_rng))
+    graph, given = tracer.recorder.g.graph, []
+    graph.name = "backward"
+    for x in [*outputs, *saved]:
+        if isinstance(x, Tensor):
+            x = fake_like(x)
+            graph.inputs.append(tracer.track(x, new_value(outer.symbols.type_of(x), f"in{len(given)}")).value)
+        elif isinstance(x, SYMBOLIC) and isinstance(value := outer.symbols.number(outer.g, x), ir.Value):
+            graph.inputs.append(new_value(type_of(value), value.name))
+        given.append(x)
+    # Backward runs outside autocast, and a second derivative differentiates it.
+    with internals.without_autocast(), torch.enable_grad():
+        gradients = Interpreter(body, tracer, compares=False).run(*given)
+    if any(isinstance(x, Tensor) and tracer.alias_of(x).version for x in given[len(outputs) :]):
+        raise NotImplementedError("the backward of an autograd.Function changes a saved tensor")
+    return graph, [tracer.recorder.g.Identity(tracer.read(dx)) if isinstance(dx, Tensor) else None for dx in gradients]
+
+
+def fake_like(example: Tensor) -> Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Symbols]:
+    """Fake tensors, no autograd, and the caller's autocast; all undone afterwards."""
+    fake_mode = torch._guards.TracingContext.get().fake_mode
+    assert fake_mode is not None
+    grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    try:
+        with (
+            _disable_current_modes(),
+            fake_mode,
+            enable_python_dispatcher(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+        ):
+            yield Symbols()
+    finally:
+        torch.set_grad_enabled(grad_mode)
+        torch.set_autocast_cache_enabled(cache)
+
+
+def first_line_of(module: fx.GraphModule) -> str:
+    return next(filter(None, map(_users_line, module.graph.nodes)), "")
+
+
+def _users_line(node: fx.Node) -> str:
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return ":".join(next((frame for frame in reversed(frames) if is_users(frame[0])), frames[-1] if frames else ()))

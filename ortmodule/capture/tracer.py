@@ -1,0 +1,142 @@
+"""Watches ATen calls on fake tensors and records them as ONNX nodes.
+
+The mode sits below autocast, so casts arrive as calls. Autograd is switched off above it, so composite operators
+arrive whole; those with a translation stay so, and the others are opened.
+"""
+
+import contextlib
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ortmodule.capture import internals
+from ortmodule.capture.aliases import Alias, View
+from ortmodule.capture.recorder import Recorder
+from ortmodule.capture.symbols import is_dense, memory_order
+from ortmodule.graph.values import Type
+from ortmodule.operators.table import TRANSLATIONS, aten
+
+# Their C++ definitions pick a fused kernel by device, which their parts would lose.
+_WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
+_WHOLE |= {"lstm", "gru", "rnn_tanh", "rnn_relu", "group_norm"}
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.required_grad_mode: bool | None = None
+        self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # the tensor is held so that its id stays its own
+
+    def track(self, tensor: Tensor, value: ir.Value, parent: Alias | None = None, view: View | None = None) -> Alias:
+        alias = Alias(value, memory_order(tensor), parent, view)
+        self._aliases[id(tensor)] = tensor, alias
+        if value in self.recorder.differentiable:  # some composites choose their parts by this flag
+            tensor.requires_grad = True
+        return alias
+
+    def alias_of(self, tensor: Tensor) -> Alias:
+        if id(tensor) not in self._aliases:
+            real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+            if real is None or real.requires_grad:
+                raise NotImplementedError("a tensor reaches an operator without being an input of the graph")
+            with unset_fake_temporarily(), torch.utils._python_dispatch._disable_current_modes():
+                data = real.tolist()
+            of, g = self.recorder.symbols.type_of(real), self.recorder.g
+            array = g.constant(data, of.dtype) if 0 not in of.shape else g.full(of, 0)
+            self.track(tensor, g.Identity(array, like=of))
+        return self._aliases[id(tensor)][1]
+
+    def read(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self.read(item) for item in argument]
+        return self.alias_of(argument).read(self.recorder) if isinstance(argument, Tensor) else argument
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "profiler") or not torch._C._dispatch_has_kernel(op.name()):
+            return op(*args, **kwargs)
+        composite = internals.has_kernel(op, "CompositeImplicitAutograd")
+        if composite and not _stays_whole(op):
+            with _autocast_as_in_eager(op), self:
+                return op.decompose(*args, **kwargs)
+        arguments = internals.in_schema_order(op, args, kwargs)
+        values = self.read(arguments)
+        result = op.decompose(*args, **kwargs) if composite else op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            self._change_view(op, args[0], values)
+        else:
+            self._record(op, arguments, values, result)
+        return result
+
+    def _record(self, op: Any, arguments: list[Any], values: list[Any], result: Any) -> None:
+        recorder = self.recorder
+        written = internals.written_arguments(op, arguments)
+        changed = [x for position in written for x in internals.leaves(arguments[position]) if x is not None]
+        given = [x for x in internals.leaves(arguments) if isinstance(x, Tensor)]
+        returned = [x for x in internals.leaves(result) if x is not None]
+        results = [x for x in returned if isinstance(x, Tensor) and not any(x is y for y in given)]
+        if not results and not changed and (returned or op._schema.returns):
+            if op is aten._local_scalar_dense.default and isinstance(result, torch.SymInt | torch.SymFloat):
+                raise NotImplementedError("an operator reads a tensor's value into Python")
+            return  # a question about sizes, or an operator that handed its argument back
+        if len(results) + sum(any(x is y for y in changed) for x in returned) != len(returned):
+            raise NotImplementedError(f"{op} gives both tensors and other values")
+        if self.required_grad_mode not in (None, torch.is_grad_enabled()):
+            raise NotImplementedError("a function that Dynamo does not look into changes the gradient mode")
+        if op is aten.as_strided.default or (internals.is_random(op) and given and given[0] is arguments[0]):
+            values[0] = self._in_eager_layout(op, arguments, values[0])
+
+        types = [recorder.symbols.type_of(x) for x in results + changed]
+        new = recorder.record(op, values, types, written)
+        tracked = torch.is_grad_enabled() and op is not aten.detach.default
+        for index, (tensor, value) in enumerate(zip(results, new)):
+            value = value if tracked else recorder.detached(value)
+            if op.is_view and op is not aten.lift_fresh.default:
+                view = View(op, values[1:], types, index, detaches=not tracked)
+                self.track(tensor, value, self.alias_of(arguments[0]), view)
+            else:
+                self.track(tensor, value)
+        for tensor, value in zip(changed, new[len(results) :]):
+            is_statistic = not op._schema.is_mutable or (results and tensor is not arguments[0])
+            self.alias_of(tensor).write(recorder, value, recorded=tracked and not is_statistic)
+
+    def _change_view(self, op: Any, tensor: Tensor, values: list[Any]) -> None:
+        """After `t_` or `unsqueeze_`, a tensor is a view of what it was."""
+        twin, old = internals.out_of_place(op), self.alias_of(tensor)
+        if twin not in TRANSLATIONS or twin is aten.detach.default or old.value.is_graph_input():
+            raise NotImplementedError(f"{op} changes a tensor's shape or memory in place")
+        types: list[Type] = [self.recorder.symbols.type_of(tensor)]
+        (value,) = self.recorder.record(twin, values, types)
+        self.track(tensor, value, old, View(twin, values[1:], types, 0, detaches=False))
+
+    def _in_eager_layout(self, op: Any, arguments: list[Any], value: ir.Value) -> ir.Value:
+        """Values have no strides, but `as_strided` reads memory, and random numbers are dealt out in its order."""
+        alias = self.alias_of(arguments[0])
+        if op is aten.as_strided.default:
+            whole = all(view.op in (aten.view.default, aten.detach.default) for view in alias.path())
+            if not (whole and is_dense(arguments[0])) or (arguments[3] and alias.root.value.is_graph_input()):
+                raise NotImplementedError("as_strided reads the memory around a view")
+        elif op in TRANSLATIONS and not self.recorder.eager_rng:
+            return value
+        return self.recorder.derived(self.recorder.g.op("ortmodule::Copy", value, order=alias.order), [value])
+
+
+def _stays_whole(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return op in TRANSLATIONS or name in _WHOLE or name.startswith(("upsample_", "_upsample_"))
+
+
+def _autocast_as_in_eager(op: Any) -> contextlib.AbstractContextManager[Any]:
+    """A composite's parts are autocast, unless the composite itself already was."""
+    devices = [key for key in ("cpu", "cuda") if internals.has_kernel(op, f"Autocast{key.upper()}")]
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.overrides.enable_reentrant_dispatch())
+    for device in devices:
+        stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        torch.set_autocast_enabled(device, False)
+    return stack

@@ -1,0 +1,106 @@
+"""From a forward graph to a training graph: forward, a YieldOp, then backward."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ortmodule.executor.plan import YIELD
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.sizes import symbols_in
+from ortmodule.graph.values import (
+    HOST,
+    can_have_gradient,
+    device_of,
+    inputs_of,
+    operator_of,
+    shape_of,
+    type_of,
+)
+from ortmodule.operators.autograd import gradient_by_rerunning
+from ortmodule.operators.elementwise import convert
+from ortmodule.operators.table import OPERATORS, is_differentiable
+
+
+def differentiate(graph: ir.Graph, trainable: Sequence[bool]) -> list[int]:
+    """Append backward, and its results to the graph's outputs. Gives the index of the input that each belongs to."""
+    g, results = Builder(graph), list(graph.outputs)
+    for symbol in symbols_in(graph):  # read in forward, so that backward keeps no tensor for the sake of its size
+        g.size(ir.SymbolicDim(symbol))
+    forward = list(graph)
+    _mark_requires_grad(graph, trainable)
+
+    differentiable = [value for value in results if value.meta.get("requires_grad")]
+    others = [index for index, value in enumerate(results) if value not in differentiable]
+    types = list(map(type_of, differentiable))
+    pause = g.node(YIELD, results, types, non_differentiable_outputs=others)
+    pause.attributes.add(ir.AttrInt64s("full_shape_outputs", [results.index(value) for value in differentiable]))
+    pause.metadata_props["effect"] = "yield"
+
+    gradients = _Gradients(g, dict(zip(differentiable, pause.outputs)))
+    for node in reversed(forward):
+        g.metadata = {"source": node.metadata_props.get("source", "")}
+        dys = [gradients.total(value) for value in node.outputs]
+        if any(dy is not None for dy in dys):
+            g.device = device_of(node.outputs[0])
+            rule = OPERATORS[operator_of(node)].gradient or gradient_by_rerunning
+            for x, dx in zip(node.inputs, rule(g, node, *dys)):
+                if x is not None and dx is not None and x.meta.get("requires_grad"):
+                    gradients.add(x, dx)
+
+    reached = []
+    for index, value in enumerate(graph.inputs):
+        if (total := gradients.total(value, named=False)) is not None:
+            with g.right_after(total):
+                graph.outputs.append(g.Identity(total, like=value))
+            graph.outputs[-1].name = f"{value.name}_grad"
+            graph.outputs[-1].meta["sparse"] = total.meta.get("sparse")
+            reached.append(index)
+    return reached
+
+
+def _mark_requires_grad(graph: ir.Graph, trainable: Sequence[bool]) -> None:
+    for value, flag in zip(graph.inputs, trainable, strict=True):
+        value.meta["requires_grad"] = flag
+    for node in graph:
+        flows = is_differentiable(node) and any(value.meta.get("requires_grad") for value in inputs_of(node))
+        for value in node.outputs:
+            value.meta["requires_grad"] = flows and can_have_gradient(value)
+
+
+class _Gradients:
+    """Each value's gradient, summed as its parts come, so that they are not all alive at once."""
+
+    def __init__(self, g: Builder, external: dict[ir.Value, ir.Value]) -> None:
+        self._g, self._external = g, external
+        self._sums: dict[ir.Value, ir.Value] = {}
+        self._named = set(external.values())
+
+    def add(self, x: ir.Value, dx: ir.Value) -> None:
+        g, known = self._g, self._sums.get(x)
+        dx = _unbroadcast(g, dx, x)
+        if device_of(x) != HOST:
+            dx = convert(g, dx, type_of(x))
+        if known is not None:
+            sparse = known.meta.get("sparse") or dx.meta.get("sparse")
+            dx = g.op("ortmodule::SparseSum" if sparse else "Sum", known, dx, like=x)
+            dx.meta["sparse"] = sparse
+        self._sums[x] = dx
+
+    def total(self, x: ir.Value, named: bool = True) -> ir.Value | None:
+        inner, external = self._sums.pop(x, None), self._external.get(x)
+        if external is not None:
+            external.name = f"{x.name}_grad" if inner is None else f"{x.name}_grad_external"
+            if inner is None:
+                return external
+            inner = self._g.Add(external, inner)
+        if named and inner is not None and inner not in self._named:
+            inner.name = f"{x.name}_grad"
+            self._named.add(inner)
+        return inner
+
+
+def _unbroadcast(g: Builder, dx: ir.Value, x: ir.Value) -> ir.Value:
+    have, want = shape_of(dx), shape_of(x)
+    extra = len(have) - len(want)
+    stretched = [extra + axis for axis, dim in enumerate(want) if dim == 1 and have[extra + axis] != 1]
+    return g.reshape(g.reduce("ReduceSum", dx, [*range(extra), *stretched], keepdims=bool(stretched)), want)

@@ -1,0 +1,219 @@
+"""A graph as straight-line Python: one line a node, and each value deleted after its last use."""
+
+import collections
+import functools
+import itertools
+import linecache
+import math
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from graph_transformers.inference import constant_of
+from ortmodule.graph.values import (
+    DOUBLE,
+    HOST,
+    INT64,
+    TORCH_DTYPES,
+    attributes_of,
+    device_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    rank_of,
+)
+from ortmodule.operators.host import ON_HOST
+from ortmodule.operators.table import OPERATORS, Call, Wants, bind
+from ortmodule.operators.views import copy
+
+_numbers = itertools.count()
+
+
+class Terminated(RuntimeError):
+    """A run was stopped between two nodes by `ortmodule.terminate`."""
+
+
+@dataclass(eq=False)
+class Program:
+    """`run(values, stop)` takes its feeds out of the dictionary `values` and puts its fetches in.
+
+    It raises `Terminated`, and empties the list `stop`, when it finds something in that list.
+    """
+
+    name: str
+    graph: ir.Graph
+    source: str
+    namespace: dict[str, Any]
+    run: Callable[[dict[str, Any], list[Any]], None]
+    kernels: list[tuple[str, str]] | None = field(default=None)  # (operator, candidate), as chosen in the first run
+
+
+def place_on_host(graph: ir.Graph) -> None:
+    """Mark the values that are computed from sizes alone."""
+    for node in graph:
+        operator, output = operator_of(node), node.outputs[0] if node.outputs else None
+        if output is None or output.is_graph_output() or operator == "Identity":
+            continue
+        exact = output.dtype in (INT64, DOUBLE) or (operator == "Cast" and dtype_of(output).is_floating_point())
+        from_sizes = _can_run_on_host(node) and any(device_of(value) == HOST for value in inputs_of(node))
+        if operator in ON_HOST or (from_sizes and exact and rank_of(output) <= 1):
+            output.meta["device"] = HOST
+
+
+def _can_run_on_host(node: ir.Node) -> bool:
+    return OPERATORS[operator_of(node)].on_host is not None and all(
+        device_of(value) == HOST or value.const_value is not None for value in inputs_of(node)
+    )
+
+
+def emit(
+    graph: ir.Graph, feeds: Sequence[str], fetches: Sequence[str], owned: Mapping[str, list[int] | None], fast: bool
+) -> Program:
+    """`feeds` and `fetches` name the graph's inputs and outputs, in order.
+
+    A fetch in `owned` shares its memory with no input and no other owned fetch, and has the given order of axes in
+    memory. Where that is None it has any order, and shares with no fetch at all.
+    """
+    place_on_host(graph)
+    writer = _Writer(graph, fast)
+    for name, value in zip(feeds, graph.inputs, strict=True):
+        writer.line(f"{writer.variable(value)} = values.pop({name!r})", [value])
+    for node in graph:
+        writer.write_node(node)
+    writer.write_fetches(dict(zip(fetches, graph.outputs, strict=True)), owned)
+
+    name = _identifier(graph.name or "graph")
+    source = "\n    ".join([f"def {name}(values, stop):", *writer.lines, "return"]) + "\n"
+    file = f"<ortmodule {name} {next(_numbers)}>"
+    exec(compile(source, file, "exec"), writer.namespace)
+    program = Program(name, graph, source, writer.namespace, writer.namespace[name])
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
+    weakref.finalize(program, linecache.cache.pop, file, None)
+    return program
+
+
+def _terminate(stop: list[Any]) -> None:
+    stop.clear()
+    raise Terminated("the run was terminated")
+
+
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    return x if x.permute(order).is_contiguous() else copy(x, order=order)
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+
+
+class _Writer:
+    def __init__(self, graph: ir.Graph, fast: bool) -> None:
+        self.fast = fast
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"terminate": _terminate}
+        self._names: dict[Any, str] = {}
+        self._variables: dict[ir.Value, str] = {}
+        self._uses = collections.Counter([*(value for node in graph for value in inputs_of(node)), *graph.outputs])
+        self._roots: dict[ir.Value, frozenset[ir.Value]] = {}  # the values in whose memory a view may lie
+
+    def variable(self, value: ir.Value) -> str:
+        return self._variables.setdefault(value, f"v{len(self._variables)}")
+
+    def line(self, statement: str, touched: Sequence[ir.Value]) -> None:
+        finished = [self._variables[v] for v in dict.fromkeys(touched) if v in self._variables and not self._uses[v]]
+        self.lines.append(f"{statement}; del {', '.join(finished)}" if finished else statement)
+
+    def write_node(self, node: ir.Node) -> None:
+        on_host = bool(node.outputs) and device_of(node.outputs[0]) == HOST and _can_run_on_host(node)
+        if on_host and (function := OPERATORS[operator_of(node)].on_host):
+            call = Call(function, [Wants.PYTHON] * len(node.inputs), attributes_of(node))
+        else:
+            call = bind(node, fast=self.fast)
+        device = next((d for d in map(device_of, [*node.outputs, *inputs_of(node)]) if d != HOST), "cpu")
+        arguments = [self._argument(value, wants, device) for value, wants in zip(node.inputs, call.wants, strict=True)]
+        arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
+        label = f"host_{node.op_type}" if on_host else getattr(call.function, "__name__", node.op_type)
+        statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
+        if node.outputs:
+            statement = f"{', '.join(map(self.variable, node.outputs))} = {statement}"
+        if call.is_view:
+            tensors = [v for v, wants in zip(node.inputs, call.wants) if v is not None and wants is not Wants.PYTHON]
+            self._roots.update(dict.fromkeys(node.outputs, frozenset().union(*map(self._roots_of, tensors))))
+        elif not on_host:
+            self.lines.append("if stop: terminate(stop)")
+        self._uses.subtract(inputs_of(node))
+        self.line(statement, [*inputs_of(node), *node.outputs])
+
+    def write_fetches(self, fetches: dict[str, ir.Value], owned: Mapping[str, list[int] | None]) -> None:
+        shared = {root for name, value in fetches.items() if name not in owned for root in self._roots_of(value)}
+        taken: set[ir.Value] = set()
+        for name, value in fetches.items():
+            on_host = device_of(value) == HOST
+            text = self._argument(value, Wants.PYTHON if on_host else Wants.TENSOR, device_of(value))
+            if name in owned and not on_host:
+                roots, order = self._roots_of(value), owned[name]
+                foreign = any(root.producer() is None for root in roots)
+                if foreign or roots & taken or (order is None and roots & shared):
+                    text = f"{self._global(copy, 'copy')}({text}, order={order})"
+                else:
+                    taken |= roots
+                    if order is not None:
+                        text = f"{self._global(_in_order, 'in_order')}({text}, {order})"
+            self.lines.append(f"values[{name!r}] = {text}")
+
+    def _roots_of(self, value: ir.Value) -> frozenset[ir.Value]:
+        return self._roots.get(value) or frozenset([value])
+
+    def _argument(self, value: ir.Value | None, wants: Wants, device: str) -> str:
+        if value is None:
+            return "None"
+        device = "cpu" if wants is Wants.CPU_TENSOR else device
+        if value not in self._variables:
+            data = constant_of(value)
+            assert data is not None, f"{value.name} is read before it is computed"
+            if wants is Wants.PYTHON or (wants is Wants.EITHER and data.ndim == 0):
+                return self._literal(_to_python(data))
+            return self._global((value, device), "constant", lambda: _to_tensor(data, dtype_of(value), device))
+        variable = self._variables[value]
+        if device_of(value) != HOST:
+            return f"{variable}.tolist()" if wants is Wants.PYTHON else variable
+        if wants in (Wants.PYTHON, Wants.EITHER):
+            return variable
+        # A scalar is filled in on its device, which does not wait for a GPU as a copy would.
+        factory = torch.tensor if rank_of(value) else torch.scalar_tensor
+        dtype = TORCH_DTYPES[dtype_of(value)]
+        make = self._global(
+            (factory, dtype, device), "tensor", lambda: functools.partial(factory, dtype=dtype, device=device)
+        )
+        return f"{make}({variable})"
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self._literal, value))}]"
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return repr(value)
+        return self._global(id(value), type(value).__name__, lambda: value)
+
+    def _global(self, key: Any, label: str, make: Callable[[], Any] | None = None) -> str:
+        """The name under which the program finds `make()`, or else `key` itself."""
+        if key not in self._names:
+            self._names[key] = name = f"{_identifier(label)}_{len(self._names)}"
+            self.namespace[name] = make() if make else key
+        return self._names[key]
+
+
+def _to_python(data: np.ndarray) -> Any:
+    if data.dtype.kind in "SO":
+        return data.item().decode()
+    return data.astype(np.float64).tolist() if data.dtype.kind == "V" else data.tolist()
+
+
+def _to_tensor(data: np.ndarray, dtype: ir.DataType, device: str) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(_to_python(data), dtype=TORCH_DTYPES[dtype], device=device).reshape(data.shape)

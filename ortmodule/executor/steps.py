@@ -1,0 +1,147 @@
+"""One call of a plan: forward runs up to the YieldOp, and autograd resumes it there, stage by stage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortmodule.capture import internals
+from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
+from ortmodule.executor.replay import Replay, ReplayedCall
+from ortmodule.executor.stages import Stage, split_backward
+from ortmodule.graph.values import inputs_of, name_of
+
+SMALLEST_STAGE = 4 << 20  # bytes of gradients. A stage costs tens of microseconds, which only DDP repays below this.
+
+
+class InferenceStep:
+    def __init__(self, plan: Plan, orders: Sequence[list[int] | None]) -> None:
+        self.plan = plan
+        self.inputs = [name_of(value) for value in plan.graph.inputs]
+        self.outputs = [name_of(value) for value in plan.graph.outputs]
+        owned = dict(zip(self.outputs, orders))
+        self.forward = plan.range("forward", self.inputs, self.outputs, owned=owned, with_effects=True)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        values = _run_forward(self.plan, self.forward, dict(zip(self.inputs, inputs)))
+        return [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
+
+
+class TrainingStep:
+    def __init__(self, plan: Plan, orders: Sequence[list[int] | None], trainable: list[int]) -> None:
+        self.plan = plan
+        self.inputs = [name_of(value) for value in plan.graph.inputs]
+        self.outputs = [name_of(value) for value in inputs_of(plan.nodes[plan.yield_position])]
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        stages = split_backward(plan, trainable, 0 if distributed else SMALLEST_STAGE)
+        saved = [name for stage in stages for name in (*stage.saved, *stage.sizes, *stage.recordings)]
+        owned = dict(zip(self.outputs, orders))
+        self.forward = plan.range("forward", self.inputs, [*self.outputs, *saved], owned=owned, with_effects=True)
+        self.replay = Replay(plan, self.inputs, saved)
+        self.stages = [_StageRunner(plan, stage, number) for number, stage in zip(range(len(stages))[::-1], stages)]
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        call = self.replay.remember(inputs)
+        values = _run_forward(self.plan, self.forward, dict(zip(self.inputs, inputs)))
+        # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
+        outputs = [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
+        tokens: dict[tuple[Stage, Stage], Tensor] = {}
+        for runner in self.stages:
+            stage = runner.stage
+            results = Backward.apply(
+                (runner, values, outputs, call),
+                *[inputs[index] for index in stage.inputs],
+                *[outputs[index] for index in stage.inner_outputs],
+                *[tokens[stage, receiver] for receiver in stage.sends],
+            )
+            for index, result in zip(stage.outputs, results):
+                outputs[index] = result
+            for sender, token in zip(stage.receives, results[len(stage.outputs) :]):
+                tokens[sender, stage] = token
+        return outputs
+
+
+def _run_forward(plan: Plan, forward: Range, values: dict[str, Any]) -> dict[str, Any]:
+    with torch.no_grad():
+        PartialGraphExecutionState(plan, values).run(forward)
+    return values
+
+
+class Backward(torch.autograd.Function):
+    """One stage. Stages are joined by empty tokens, whose gradients carry the values that cross between them."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple["_StageRunner", dict[str, Any], list[Any], ReplayedCall], *_: Tensor) -> Any:
+        ctx.runner, values, outputs, ctx.call = call
+        stage = ctx.runner.stage
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[values[name] for name in stage.saved])
+        ctx.others = {name: values[name] for name in (*stage.sizes, *stage.recordings)}
+        return *[outputs[index] for index in stage.outputs], *[_token() for _ in stage.receives]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        runner, stage = ctx.runner, ctx.runner.stage
+        values = {name: dy for name, dy in zip(stage.outputs.values(), gradients) if dy is not None}
+        for token in gradients[len(stage.outputs) :]:
+            if token is not None:
+                values.update(token.carried)
+                token.carried = None
+        if values:
+            values = runner.run(ctx, values)
+        return (
+            None,
+            *[values.get(name) for name in stage.inputs.values()],
+            *[values.get(name) for name in stage.inner_outputs.values()],
+            *[_carry({name: values[name] for name in names if name in values}) for names in stage.sends.values()],
+        )
+
+
+def _token() -> Tensor:
+    return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _carry(values: dict[str, Any]) -> Tensor | None:
+    if not values:
+        return None
+    token = _token()
+    token.carried = values  # type: ignore[attr-defined]
+    return token
+
+
+class _StageRunner:
+    def __init__(self, plan: Plan, stage: Stage, number: int) -> None:
+        self.plan, self.stage, self.name = plan, stage, f"backward{number}"
+        self._ranges: dict[tuple[Plan, tuple[str, ...]], Range] = {}
+
+    def run(self, ctx: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """From the gradients that arrived to those that leave."""
+        stage, call, arrived = self.stage, ctx.call, tuple(values)
+        saved = ctx.saved_tensors  # raises if one was changed in place, or an earlier backward has freed them
+        if ctx.others is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        for name in arrived:
+            if getattr(values[name], "is_sparse", False) and name in stage.outputs.values():
+                values[name] = values[name].to_dense()
+        if torch.is_grad_enabled() or any(isinstance(x, Tensor) and internals.is_batched(x) for x in values.values()):
+            plan, found = call.replay.plan, call.values()
+            values.update((name, found[name]) for name in (*stage.saved, *ctx.others))
+        else:
+            plan = self.plan
+            values.update(zip(stage.saved, saved), **ctx.others)
+        del saved
+        if not internals.backward_retains_graph():
+            ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
+            ctx.call, ctx.others = None, None if stage.recordings else ctx.others
+        if (plan, arrived) not in self._ranges:
+            self._ranges[plan, arrived] = self._specialise(plan, arrived)
+        PartialGraphExecutionState(plan, values, plan.yield_position + 1).run(self._ranges[plan, arrived])
+        return values
+
+    def _specialise(self, plan: Plan, arrived: Sequence[str]) -> Range:
+        stage = self.stage
+        feeds = [*stage.arriving(), *stage.saved, *stage.sizes, *stage.recordings]
+        absent = [name for name in stage.arriving() if name not in arrived]
+        owned = dict.fromkeys(stage.inputs.values())
+        return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned)

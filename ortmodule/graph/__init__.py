@@ -1,0 +1,1 @@
+"""Building and copying typed ONNX graphs."""

@@ -1,0 +1,25 @@
+"""Makes one range of a plan fast. The range is a graph of its own, and is never differentiated again."""
+
+import onnx_ir as ir
+
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.cleanup import clean_up
+from ortmodule.graph.values import inputs_of, operator_of
+from ortmodule.settings import Settings
+
+# Operators that only steer gradients, and the first of the inputs that they pass on.
+_MARKERS = {"StopGradient": 0, "After": 0, "CustomGradient": 0, "Assign": 1, "Overwrite": 1}
+
+
+def lower(graph: ir.Graph, settings: Settings) -> None:
+    """Passes keep the number and order of the graph's inputs and outputs, and never write to an input."""
+    drop_markers(graph)
+    clean_up(graph)
+
+
+def drop_markers(graph: ir.Graph) -> None:
+    for node in graph:
+        if operator_of(node).startswith("ortmodule::") and node.op_type in _MARKERS:
+            for output, source in zip(node.outputs, inputs_of(node)[_MARKERS[node.op_type] :]):
+                same = Builder(graph, before=node).Identity(source, like=output)
+                output.replace_all_uses_with(same, replace_graph_outputs=True)

@@ -1,0 +1,100 @@
+"""Convolution and pooling."""
+
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.values import FLOATS, Type, attributes_of, inputs_of, rank_of
+from ortmodule.operators.table import aten, gradient, kernel, translation
+
+
+def _per_axis(sizes: list[Any], rank: int) -> list[Any]:
+    return sizes * rank if len(sizes) == 1 else sizes
+
+
+def _window(rank: int, strides: list[Any], padding: list[Any], dilations: list[Any]) -> dict[str, Any] | None:
+    """ONNX's attributes for a sliding window, unless one of them is symbolic."""
+    if not all(isinstance(size, int) for size in strides + padding + dilations):
+        return None
+    strides, padding, dilations = (_per_axis(sizes, rank) for sizes in (strides, padding, dilations))
+    return {"strides": strides, "pads": padding * 2, "dilations": dilations}
+
+
+def _symmetric(pads: list[int]) -> list[int]:
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if before != after:
+        raise NotImplementedError(f"uneven padding {pads}")
+    return before
+
+
+@translation(aten.convolution.default)
+def _convolution(g: Builder, out: Type, x: ir.Value, weight: ir.Value, bias: ir.Value | None, *options: Any) -> Any:
+    strides, padding, dilations, transposed, _, groups = options
+    window = _window(rank_of(x) - 2, strides, padding, dilations)
+    if transposed or window is None or out.dtype not in FLOATS or not isinstance(groups, int):
+        return None
+    return g.Conv(x, weight, *([bias] if bias else []), group=groups, **window, like=out)
+
+
+@kernel("Conv")
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: list[int],
+    pads: list[int],
+    dilations: list[int],
+    group: int = 1,
+) -> Tensor:
+    return torch.convolution(x, weight, bias, strides, _symmetric(pads), dilations, False, [0] * len(strides), group)
+
+
+def _backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: int, *options: Any) -> Tensor:
+    strides, pads, dilations, group = options
+    window = strides, _symmetric(pads), dilations, False, [0] * len(strides), group
+    return aten.convolution_backward(dy, x, weight, None, *window, [wanted == 0, wanted == 1, False])[wanted]
+
+
+@kernel("ortmodule::ConvInputGrad")
+def convolve_input_grad(
+    dy: Tensor, x: Tensor, weight: Tensor, *, strides: list[int], pads: list[int], dilations: list[int], group: int = 1
+) -> Tensor:
+    return _backward(dy, x, weight, 0, strides, pads, dilations, group)
+
+
+@kernel("ortmodule::ConvWeightGrad")
+def convolve_weight_grad(
+    dy: Tensor, x: Tensor, weight: Tensor, *, strides: list[int], pads: list[int], dilations: list[int], group: int = 1
+) -> Tensor:
+    return _backward(dy, x, weight, 1, strides, pads, dilations, group)
+
+
+@gradient("Conv")
+def _convolution_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    x, weight, *_ = inputs_of(node)
+    return [
+        g.op("ortmodule::ConvInputGrad", dy, x, weight, like=x, **attributes_of(node)),
+        g.op("ortmodule::ConvWeightGrad", dy, x, weight, like=weight, **attributes_of(node)),
+        g.reduce("ReduceSum", dy, [0, *range(2, rank_of(dy))]),
+    ]
+
+
+@translation(aten.max_pool2d.default)
+def _max_pool(g: Builder, out: Type, x: ir.Value, size: list[Any], strides: list[Any], *options: Any) -> Any:
+    padding, dilations, ceil_mode = options
+    window = _window(2, strides or size, padding, dilations)
+    if window is None or rank_of(x) != 4 or out.dtype not in FLOATS:
+        return None
+    attributes = {"kernel_shape": _per_axis(size, 2), "ceil_mode": int(ceil_mode), **window}
+    return g.MaxPool(x, like=out, **attributes)
+
+
+@kernel("MaxPool")
+def max_pool(
+    x: Tensor, *, kernel_shape: list[int], strides: list[int], pads: list[int], dilations: list[int], ceil_mode: int = 0
+) -> Tensor:
+    return torch.max_pool2d(x, kernel_shape, strides, _symmetric(pads), dilations, bool(ceil_mode))

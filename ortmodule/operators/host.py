@@ -1,0 +1,88 @@
+"""Arithmetic on sizes, on Python numbers and lists. A node runs so when its inputs are on the host or constant."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ortmodule.graph.values import TORCH_DTYPES
+from ortmodule.operators.table import OPERATORS, kernel, no_gradient
+
+
+@kernel("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> list[int]:
+    return list(x.shape[start:end])
+
+
+@kernel("Size")
+def size(x: Tensor) -> int:
+    return x.numel()
+
+
+@kernel("ortmodule::Item")
+def item(x: Tensor) -> Any:
+    return x.item()
+
+
+ON_HOST = {"Shape", "Size", "ortmodule::Item", "ortmodule::Seed"}
+no_gradient(*ON_HOST)
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        if list not in map(type, operands):
+            return function(*operands)
+        columns = [x if isinstance(x, list) else [x] for x in operands]
+        length = max(map(len, columns))
+        return [function(*row) for row in zip(*(x * length if len(x) == 1 else x for x in columns))]
+
+    return apply
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if isinstance(a, float) else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _cast(x: Any, *, to: int) -> Any:
+    return _elementwise(float if TORCH_DTYPES[to].is_floating_point else int)(x)
+
+
+def _gather(x: list[Any], index: Any, *, axis: int = 0) -> Any:
+    return _elementwise(x.__getitem__)(index)
+
+
+def _slice(x: list[Any], starts: list[int], ends: list[int], _: Any = None, steps: list[int] | None = None) -> Any:
+    return x[starts[0] : ends[0] : steps and steps[0]]
+
+
+_SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": _divide,
+    "Mod": operator.mod,
+    "Pow": operator.pow,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Max": max,
+    "Min": min,
+    "Sqrt": math.sqrt,
+    "Floor": lambda x: float(math.floor(x)),
+    "Ceil": lambda x: float(math.ceil(x)),
+}
+_LIST_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Identity": lambda x: x,
+    "Cast": _cast,
+    "Squeeze": lambda x, axes=None: x[0],
+    "Unsqueeze": lambda x, axes: [x],
+    "Concat": lambda *parts, axis: functools.reduce(operator.add, parts),
+    "Gather": _gather,
+    "Slice": _slice,
+}
+for _name, _function in _SCALAR_FUNCTIONS.items():
+    OPERATORS[_name].on_host = _elementwise(_function)
+for _name, _function in _LIST_FUNCTIONS.items():
+    OPERATORS[_name].on_host = _function

@@ -1,0 +1,53 @@
+"""The way from an exported forward graph to a step that runs it. Each line is one stage of docs/architecture.md."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ortmodule.capture.export import Exported
+from ortmodule.differentiate import differentiate
+from ortmodule.executor.plan import Plan
+from ortmodule.executor.steps import InferenceStep, TrainingStep
+from ortmodule.graph.cleanup import clean_up
+from ortmodule.lowering import drop_markers, lower
+from ortmodule.operators.random import seed_dropouts
+from ortmodule.recompute import choose_saved_values
+from ortmodule.report import Record
+from ortmodule.saving import GraphSaver
+from ortmodule.settings import Settings
+
+
+def build_step(
+    exported: Exported, settings: Settings, record: Record, stop: list[Any], show: Callable[[str], None]
+) -> InferenceStep | TrainingStep:
+    graph, trains = exported.graph, any(exported.trainable)
+    mode = "training" if trains else "inference"
+    save = GraphSaver(settings, mode, record.count(mode))
+    save("torch_exported", graph)
+    if not trains:
+        drop_markers(graph)
+    clean_up(graph)
+    save("post_processed", graph)
+
+    show("applying rules")
+    seed_dropouts(graph)
+    clean_up(graph)
+
+    if trains:
+        save("optimized_pre_grad", graph)
+        show("building gradients")
+        results = len(graph.outputs)
+        reached = differentiate(graph, exported.trainable)
+        clean_up(graph)
+        save("optimized", graph, hidden_outputs=results)
+        choose_saved_values(graph)
+        del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output
+    else:
+        save("optimized", graph)
+    save("execution_model", graph)
+
+    show("preparing kernels")
+    plan = Plan(graph, functools.partial(lower, settings=settings), stop)
+    step = TrainingStep(plan, exported.orders, reached) if trains else InferenceStep(plan, exported.orders)
+    record.plans.append((mode, plan))
+    return step

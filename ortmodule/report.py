@@ -1,0 +1,97 @@
+"""What a wrapper has done so far, and the report that `explain` makes of it."""
+
+import collections
+import functools
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from ortmodule.executor.plan import Plan
+from ortmodule.fallback import Cause
+from ortmodule.graph.values import operator_of
+from ortmodule.operators.aten import ATEN
+from ortmodule.saving import to_proto
+
+WIDTH = 100
+MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
+
+
+@dataclass
+class Record:
+    plans: list[tuple[str, Plan]] = field(default_factory=list)  # with "training" or "inference"
+    rewrites: list[str] = field(default_factory=list)
+    near_misses: list[Any] = field(default_factory=list)
+    fallbacks: list[Cause] = field(default_factory=list)
+    graph_breaks: list[Cause] = field(default_factory=list)
+
+    def count(self, mode: str) -> int:
+        return sum(own == mode for own, _ in self.plans)
+
+
+class Report:
+    """A wrapper's state at the time of `explain`. Print it for a summary.
+
+    `graphs`: each graph after the rules and before kernel fusion. `rewrites`: the name of a rule for each time that it
+    fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
+    `(operator, implementation)` runs in a step. `programs`: the Python that runs.
+    """
+
+    def __init__(self, title: str, record: Record) -> None:
+        self._title, self._plans = title, list(record.plans)
+        self.rewrites = list(record.rewrites)
+        self.near_misses = list(dict.fromkeys(map(str, record.near_misses)))
+        self.fallbacks = list(map(str, record.fallbacks))
+        self.graph_breaks = list(map(str, record.graph_breaks))
+        programs = [program for _, plan in self._plans for program in plan.programs]
+        self.programs = [program.source for program in programs]
+        self.kernels = collections.Counter(kernel for program in programs for kernel in program.kernels or ())
+
+    @functools.cached_property
+    def graphs(self) -> list[onnx.ModelProto]:
+        return [to_proto(plan.graph) for _, plan in self._plans]
+
+    def __str__(self) -> str:
+        if not (self._plans or self.fallbacks or self.graph_breaks):
+            return f"{self._title}: nothing has been captured yet; call the model first"
+        nodes = [node for _, plan in self._plans for node in plan.nodes]
+        aten = [node.attributes.get_string("operator", "") for node in nodes if operator_of(node) == ATEN]
+        kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
+        return "\n".join(
+            [
+                f"{self._title}: {len(self._plans)} graph{'s' * (len(self._plans) != 1)}",
+                *_listed("Graphs", [_describe(mode, plan) for mode, plan in self._plans]),
+                *_counted("Rewrites", self.rewrites),
+                *_counted("Kernels", kernels),
+                *_counted("ATen nodes", aten),
+                *(_listed("Near misses", self.near_misses) if self.near_misses else []),
+                *_listed("Graph breaks", self.graph_breaks),
+                *_listed("Fallbacks", self.fallbacks),
+            ]
+        )
+
+    __repr__ = __str__
+
+
+def _describe(mode: str, plan: Plan) -> str:
+    dims = dict.fromkeys(
+        str(dim) for value in plan.graph.inputs for dim in value.shape or () if not isinstance(dim, int)
+    )
+    sizes = f"symbolic {', '.join(dims)}" if dims else "static sizes"
+    return f"{mode}, {len(plan.nodes)} nodes, {len(plan.programs)} programs, {sizes}"
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    shown = items if len(items) <= MAX_ITEMS else [*items[: MAX_ITEMS - 1], f"and {len(items) - MAX_ITEMS + 1} more"]
+    return _section(title, [item if len(item) <= WIDTH - 16 else f"{item[:44]}…{item[-39:]}" for item in shown])
+
+
+def _counted(title: str, items: Iterable[str]) -> list[str]:
+    counts = ", ".join(f"{item}×{count}" for item, count in collections.Counter(items).most_common())  # noqa: RUF001
+    return _section(title, textwrap.wrap(counts, WIDTH - 16, max_lines=MAX_ITEMS, placeholder=" …"))
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"  {'' if index else title:<14}{line}" for index, line in enumerate(lines or ["none"])]

@@ -1,0 +1,167 @@
+"""One wrapper's life: its calls, its compilations and its fallbacks. It never holds the module, nor its weights."""
+
+import contextlib
+import inspect
+import itertools
+import logging
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ortmodule.capture import internals
+from ortmodule.capture.export import PARAMETER_PREFIX, export
+from ortmodule.capture.frames import FrontEnd
+from ortmodule.capture.interpreter import first_line_of
+from ortmodule.executor.steps import TrainingStep
+from ortmodule.fallback import (
+    Cause,
+    FallbackWarning,
+    ORTModuleIOError,
+    ORTModuleONNXModelException,
+    Uncapturable,
+    users_line,
+)
+from ortmodule.options import LogLevel
+from ortmodule.pipeline import build_step
+from ortmodule.progress import Progress
+from ortmodule.report import Record
+from ortmodule.settings import Settings
+from ortmodule_kernels import cache
+
+_log = logging.getLogger("ortmodule")
+
+
+class _Call:
+    """What is known about the call in progress."""
+
+    __slots__ = ("args", "fallbacks", "kwargs", "module", "progress")
+
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.module, self.args, self.kwargs = module, args, kwargs
+        self.fallbacks: list[Cause] = []
+        self.progress: Progress | None = None
+
+    def tensor_names(self) -> dict[int, str]:
+        try:
+            signature = inspect.signature(self.module.forward)
+            given = signature.bind(*self.args, **self.kwargs).arguments
+            extra = [name for name in given if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]
+            given.update(given.pop(extra[0]) if extra else {})
+        except (TypeError, ValueError):
+            given = {"input": self.args, **self.kwargs}
+        names = {id(x): "_".join(map(str, path)) for path, x in reversed(internals.named_leaves(dict(given)))}
+        state = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
+        return names | {id(x): PARAMETER_PREFIX + name for name, x in state}
+
+
+class _Current(threading.local):
+    call: _Call | None = None
+
+
+class Session:
+    def __init__(self, title: str, settings: Settings) -> None:
+        self.title, self.settings = title, settings
+        self.record = Record()
+        self.stop: list[Any] = []
+        self._current = _Current()
+        self._front_end = FrontEnd(self, settings.fallback_retry)
+        if settings.cache_dir:
+            cache.set_cache_dir(settings.cache_dir)
+
+    def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if transform := internals.active_transform():
+            self.note_eager_call(f"the model is called under {transform}")
+            return forward(*args, **kwargs)
+        current = self._current
+        outer, call = current.call, _Call(module, args, kwargs)
+        current.call = call
+        try:
+            result = self._front_end.run(forward, args, kwargs)
+        finally:
+            current.call = outer
+            if call.progress:
+                call.progress.close()
+        if call.fallbacks:  # only now, so that an error which eager raises too reaches the user as eager's
+            self._fall_back(call.fallbacks)
+        return result
+
+    def compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Dynamo's backend."""
+        call, start = self._current.call, time.perf_counter()
+        try:
+            self._show("exporting to ONNX")
+            exported = export(module, inputs, call.tensor_names() if call else {}, self.settings.eager_rng)
+            step = build_step(exported, self.settings, self.record, self.stop, self._show)
+        except (Uncapturable, NotImplementedError) as error:
+            place = getattr(error, "place", "") or first_line_of(module)
+            cause = Cause(str(error), place, ORTModuleONNXModelException)
+            self._say(LogLevel.VERBOSE, "".join(traceback.format_exception(error)))
+            return self._in_eager(module, cause)
+        self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes planned in {time.perf_counter() - start:.1f} s")
+        self._say(LogLevel.VERBOSE, step.forward.program.source)
+
+        boundary, trains = exported.boundary, isinstance(step, TrainingStep)
+        if not boundary.updates:
+            return lambda *arguments: boundary.run(step, arguments, trains)
+        overlap = Cause(
+            "an argument that is changed in place overlaps another", first_line_of(module), ORTModuleIOError
+        )
+        eager = self._in_eager(module, overlap)
+        return lambda *a: eager(*a) if boundary.writes_to_shared_memory(a) else boundary.run(step, a, trains)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._show("capturing")
+        yield
+        self._show("choosing kernels")
+
+    def note_graph_break(self, cause: Cause) -> None:
+        if cause not in self.record.graph_breaks:
+            self.record.graph_breaks.append(cause)
+            self._say(LogLevel.INFO, f"graph break: {cause}")
+
+    def note_fallback(self, cause: Cause) -> None:
+        if self._current.call:
+            self._current.call.fallbacks.append(cause)
+        else:
+            self._fall_back([cause])
+
+    def note_eager_call(self, reason: str) -> None:
+        self._fall_back([Cause(reason, users_line(traceback.extract_stack()))])
+
+    def _in_eager(self, module: torch.fx.GraphModule, cause: Cause) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            result = module.forward(*arguments)
+            self.note_fallback(cause)
+            return result
+
+        return run
+
+    def _fall_back(self, causes: list[Cause]) -> None:
+        policy = self.settings.fallback_policy
+        new = [cause for cause in dict.fromkeys(causes) if cause not in self.record.fallbacks]
+        self.record.fallbacks += new
+        for cause in causes:
+            if policy.is_disabled() or not policy & cause.error.allowed_by:
+                raise cause.error(f"{self.title} cannot run through ONNX, and fallback to eager is off: {cause}")
+        if new and self.settings.log_level <= LogLevel.WARNING:
+            message = f"ortmodule runs a part of {self.title} in eager: {new[0]}. See ortmodule.explain(model)."
+            warnings.warn(message, FallbackWarning, stacklevel=6)
+
+    def _show(self, activity: str) -> None:
+        call = self._current.call
+        if call and self.settings.log_level <= LogLevel.WARNING:
+            call.progress = call.progress or Progress(self.title)
+            call.progress.activity = activity
+
+    def _say(self, level: LogLevel, message: str) -> None:
+        if self.settings.log_level <= level:
+            # The wrapper's own level has decided, so the logger's is passed by.
+            record = _log.makeRecord(_log.name, logging.INFO, __file__, 0, f"{self.title}: {message}", (), None)
+            (_log.handle if _log.hasHandlers() else logging.StreamHandler().handle)(record)

@@ -1,0 +1,121 @@
+"""The table of settings. Each is a keyword argument of `ORTModule` and, in capitals, an `ORTMODULE_*` variable.
+
+A keyword beats the variable, which beats `DebugOptions`. Variables are read when a module is wrapped.
+"""
+
+import dataclasses
+import difflib
+import enum
+import functools
+import operator
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ortmodule.fallback import FallbackPolicy
+from ortmodule.options import DebugOptions, LogLevel
+
+PREFIX = "ORTMODULE_"
+
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def boolean(value: Any) -> bool:
+    if (text := str(value).strip().lower()) not in _TRUTH:
+        raise ValueError(f"one of {', '.join(_TRUTH)}")
+    return _TRUTH[text]
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a string")
+    return os.fspath(value)
+
+
+def member_of(kind: type[enum.Enum]) -> Callable[[Any], Any]:
+    is_flag = issubclass(kind, enum.Flag)
+
+    def parse(value: Any) -> Any:
+        if isinstance(value, kind):
+            return value
+        names = [name.strip().upper() for name in str(value).replace(",", "|").split("|")]
+        if not set(names) <= set(kind.__members__) or (len(names) > 1 and not is_flag):
+            raise ValueError(f"one of {', '.join(kind.__members__)}" + ", or several joined by |" * is_flag)
+        return functools.reduce(operator.or_, (kind[name] for name in names))
+
+    return parse
+
+
+def setting(default: Any, parse: Callable[[Any], Any], doc: str) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "doc": doc})
+
+
+@dataclass(frozen=True)
+class Settings:
+    fallback_policy: FallbackPolicy = setting(
+        FallbackPolicy(120),
+        member_of(FallbackPolicy),
+        "Which failures may run in eager, with a warning. `FALLBACK_DISABLE` makes each of them an error.",
+    )
+    fallback_retry: bool = setting(False, boolean, "Try again, on each call, to capture a function that fell back.")
+    eager_rng: bool = setting(
+        False, boolean, "Draw the very random numbers that eager draws. Dropout is then neither fused nor recomputed."
+    )
+    log_level: LogLevel = setting(
+        LogLevel.WARNING,
+        member_of(LogLevel),
+        "`INFO` logs each compilation, `VERBOSE` also its programs. `ERROR` hides warnings and progress.",
+    )
+    save_onnx: bool = setting(False, boolean, "Save each graph after each stage.")
+    onnx_prefix: str = setting("", text, "How the names of saved graphs begin.")
+    save_onnx_path: str = setting("", text, "The folder for saved graphs; by default the current one.")
+    cache_dir: str = setting(
+        "", text, "Where kernels and their timings are kept, for the whole process; by default the user's cache folder."
+    )
+
+
+TABLE = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def from_environment(name: str, default: Any) -> Any:
+    variable = PREFIX + name.upper()
+    value = os.environ.get(variable, "").strip()
+    return _parse(name, variable, value) if value else default
+
+
+def _parse(name: str, label: str, value: Any) -> Any:
+    try:
+        return TABLE[name].metadata["parse"](value)
+    except ValueError as error:
+        raise ValueError(f"{label}={value!r} is not allowed: expected {error}") from None
+
+
+def resolve(debug_options: DebugOptions | None, keywords: dict[str, Any]) -> Settings:
+    if debug_options is not None and not isinstance(debug_options, DebugOptions):
+        raise TypeError(f"debug_options must be a DebugOptions, not {type(debug_options).__name__}")
+    for name in keywords:
+        if name not in TABLE:
+            close = difflib.get_close_matches(name, TABLE, n=1)
+            raise TypeError(f"ORTModule has no setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    values = {name: field.default for name, field in TABLE.items()}
+    if debug_options is not None:
+        saving = debug_options.save_onnx_models
+        values |= {"save_onnx": saving.save, "onnx_prefix": saving.name_prefix, "save_onnx_path": saving.path}
+        values["log_level"] = debug_options.logging.log_level
+    for name, default in values.items():
+        given = keywords.get(name)
+        values[name] = from_environment(name, default) if given is None else _parse(name, name, given)
+    settings = Settings(**values)  # type: ignore[arg-type]
+    if settings.save_onnx:
+        check_saving(settings.save_onnx_path or os.getcwd(), settings.onnx_prefix)
+    return settings
+
+
+def check_saving(folder: str, prefix: Any) -> None:
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise OSError(f"cannot save ONNX graphs in {folder!r}: it is not a folder that can be written to")
+    if not isinstance(prefix, str):
+        raise TypeError(f"onnx_prefix must be a string, not {type(prefix).__name__}")
+    if not prefix:
+        raise ValueError("onnx_prefix must be given when save_onnx is set")
