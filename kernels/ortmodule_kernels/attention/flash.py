@@ -75,7 +75,7 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: _Tiles, *rest: An
     batch, heads, length, _ = owned.shape
     with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
         getattr(flash_kernels, name)[(batch * heads * -(-length // block),)](
-            *map(_view, (q, k, v, bias, keep)),
+            *map(_view, (q, k, v, bias, keep if keep is None else keep.view(torch.uint8))),
             *rest,
             sizes=(q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
             reach=problem.reach if options.causal or options.window is not None else None,

@@ -44,13 +44,20 @@ def _position(heads, length, BLOCK: tl.constexpr):
 
 @triton.jit
 def _seen(keep, b, h, i, j, M, N, reach):
-    """Whether queries i see keys j. One of them is a column and the other a row, either way round."""
+    """1 where queries i see keys j, else 0. One of them is a column and the other a row, either way round."""
     seen = (i < M) & (j < N)
     if reach is not None:
         seen = seen & (j >= i - reach[0]) & (j <= i + reach[1])
     if keep is not None:
-        seen = seen & (tl.load(_pointers(keep, b, h, i, j), (i < M) & (j < N), 0) != 0)
-    return seen
+        seen = tl.load(_pointers(keep, b, h, i, j), seen, 0)
+    return seen.to(tl.int32)
+
+
+@triton.jit
+def _where_seen(seen, x, otherwise):
+    """`tl.where` on bits. Given loaded booleans, Triton 3.8 may put them in AMD's shared memory, and then fails."""
+    other_bits = tl.full(x.shape, otherwise, tl.float32).to(tl.int32, bitcast=True)
+    return (x.to(tl.int32, bitcast=True) & -seen | other_bits & (seen - 1)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -66,7 +73,7 @@ def _span(keep, b, h, first, M, N, reach, OWNS_KEYS: tl.constexpr, BLOCK: tl.con
         low, high = tl.zeros((BLOCK, TILE), tl.int32) + end, tl.zeros((BLOCK, TILE), tl.int32)
         for tile in range(begin, end):
             other = tile * TILE + tl.arange(0, TILE)[None, :]
-            seen = _seen(keep, b, h, other if OWNS_KEYS else own, own if OWNS_KEYS else other, M, N, None)
+            seen = _seen(keep, b, h, other if OWNS_KEYS else own, own if OWNS_KEYS else other, M, N, None) != 0
             low, high = tl.where(seen, tl.minimum(low, tile), low), tl.where(seen, tile + 1, high)
         begin = tl.min(low)
         end = tl.maximum(tl.max(high), begin)
@@ -84,7 +91,7 @@ def _scores(products, bias, keep, b, h, i, j, M, N, reach, scale, softcap, fill)
     if bias is not None:
         scores += tl.load(_pointers(bias, b, h, i, j), inside, 0).to(tl.float32)
     seen = _seen(keep, b, h, i, j, M, N, reach)
-    return tl.where(inside, tl.where(seen, scores, fill), float("-inf")), seen, slope
+    return tl.where(inside, _where_seen(seen, scores, fill), float("-inf")), seen, slope
 
 
 @triton.jit
@@ -160,10 +167,10 @@ def backward_queries(q, k, v, bias, keep, grad, stats, deltas, drowned_heads, ou
         weights = tl.exp(scores - shift[:, None] - log_sum[:, None])
         dropped = _dropped(weights, row[:, None], j[None, :], N, seed, threshold, gain)
         dweights = tl.dot(grads, tl.trans(values), input_precision=PRECISION)
-        dscores = tl.where(seen, dropped * dweights - weights * delta[:, None], 0.0)
+        dscores = _where_seen(seen, dropped * dweights - weights * delta[:, None], 0.0)
         if dbias is not None:
             targets = _pointers(dbias, b, h, i[:, None], j[None, :])
-            tl.atomic_add(targets, dscores, seen, sem="relaxed")
+            tl.atomic_add(targets, dscores, (i[:, None] < M) & (j[None, :] < N), sem="relaxed")
         result = tl.dot((dscores * slope).to(OPERAND), keys, result, input_precision=PRECISION)
     _store_rows(dq, b, h, i, M, D, result * scale)
 
@@ -198,7 +205,7 @@ def backward_keys(q, k, v, bias, keep, grad, stats, deltas, drowned_heads, dk, d
             dropped = _dropped(weights, row[None, :], j[:, None], N, seed, threshold, gain)
             dvalues = tl.dot(dropped.to(OPERAND), grads, dvalues, input_precision=PRECISION)
             dweights = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
-            dscores = tl.where(seen, dropped * dweights - weights * delta[None, :], 0.0)
+            dscores = _where_seen(seen, dropped * dweights - weights * delta[None, :], 0.0)
             dkeys = tl.dot((dscores * slope).to(OPERAND), queries, dkeys, input_precision=PRECISION)
     _store_rows(dk, b, g, j, N, D, dkeys * scale)
     _store_rows(dv, b, g, j, N, E, dvalues)

@@ -45,7 +45,9 @@ SIMD_INLINE vint lanes_of(u64 bits) { return ((int)bits & (vint{} + 1) << iota()
 
 SIMD_INLINE u64 bits_of(vint lanes) {
 #if SIMD_AVX512
-  return __builtin_ia32_ptestmd512(lanes, lanes, -1);
+  u16 bits;
+  asm("vptestmd %1, %1, %0" : "=k"(bits) : "v"(lanes));
+  return bits;
 #else
   return (u64)reduce_sum(to_float(lanes & (vint{} + 1) << iota()));
 #endif
