@@ -2,17 +2,20 @@
 """Measure forward + backward of the workloads under several wrappers, side by side.
 
     measure.py speed  [WORKLOAD ...] [--with eager,compile,ortmodule] [--bf16] [--rows N] [--device cuda]
+    measure.py start  [WORKLOAD ...] [the same options]
     measure.py memory [WORKLOAD ...] [the same options]
 
 speed   The wrappers take turns on the same batches in one process. Each figure is the median over the steps
-        of eager time / wrapper time, after a warm-up on other batches. `first` is the first call, in seconds.
+        of eager time / wrapper time, after a warm-up on other batches. `first` is the first call, in seconds,
+        and `warm_up` the first three. `share_of_peak` is the rate at which the wrapper gets through eager's matrix
+        products and convolutions, over the best rate measured for one large product. Skipped work counts as done.
+start   The warm-up alone.
 memory  One process for each wrapper, on batches with four times the rows. Peak resident memory (CUDA: peak
         allocated) of a step after the warm-up, above what the process held before wrapping, less the gradients.
         Buffers kept between steps count, and so does the compiler itself.
 
-Wrappers: eager, compile (torch.compile), ortmodule, ortmodule-loss (only the loss is asked for), and
-legacy (onnxruntime-training). Fallback to eager is switched off,
-so a model that a wrapper cannot run shows as an error.
+Wrappers: eager, compile (torch.compile), ortmodule and ortmodule-loss (only the loss is asked for).
+Fallback to eager is switched off, so a model that a wrapper cannot run shows as an error.
 """
 
 import argparse
@@ -29,6 +32,8 @@ from pathlib import Path
 os.environ.setdefault("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS
 
 WARM_UP = 3
@@ -39,10 +44,8 @@ def wrap(name, model):
         return model
     if name == "compile":
         return torch.compile(model)
-    if name == "legacy":
-        from onnxruntime.training.ortmodule import ORTModule
-    else:
-        from ortmodule import ORTModule
+    from ortmodule import ORTModule
+
     return ORTModule(model, outputs=["loss"]) if name == "ortmodule-loss" else ORTModule(model)
 
 
@@ -60,21 +63,20 @@ def timed_step(model, inputs, args):
     wait = torch.cuda.synchronize if args.device == "cuda" else lambda: None
     model.zero_grad()
     wait()
-    start = time.perf_counter()
+    begin = time.perf_counter()
     with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
         loss = model(**inputs)["loss"]
     loss.backward()
     wait()
-    elapsed = time.perf_counter() - start
+    elapsed = time.perf_counter() - begin
     if not loss.isfinite():
         raise ArithmeticError(f"the loss is {loss.item()}")
     return elapsed
 
 
-def speed(workload, args):
-    model, batch = build(workload, args)
+def warmed_up(model, batch, names, args):
     runners, row = {}, {}
-    for name in dict.fromkeys(["eager", *args.wrappers]):
+    for name in dict.fromkeys(names):
         try:
             runner = wrap(name, copy.deepcopy(model))
             warm_up = [timed_step(runner, batch(step), args) for step in range(WARM_UP)]
@@ -83,6 +85,35 @@ def speed(workload, args):
         else:
             runners[name] = runner
             row[name] = {"first": round(warm_up[0], 2), "warm_up": round(sum(warm_up), 2)}
+    return runners, row
+
+
+def start(workload, args):
+    return warmed_up(*build(workload, args), args.wrappers, args)[1]
+
+
+def peak_rate(args):
+    """Operations a second of the faster of torch's and our own product of two large matrices."""
+    from ortmodule_kernels.matmul import matmul
+
+    a, b = torch.randn(2, 2048, 2048, device=args.device, dtype=torch.bfloat16 if args.bf16 else torch.float32)
+    seconds = []
+    for multiply in [torch.matmul] * 2 + [matmul] * 6:
+        begin = time.perf_counter()
+        multiply(a, b)[0, 0].item()
+        seconds.append(time.perf_counter() - begin)
+    return 2 * 2048**3 / min(seconds)
+
+
+def operations(model, inputs, args):
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        timed_step(model, inputs, args)
+    return counter.get_total_flops()
+
+
+def speed(workload, args):
+    model, batch = build(workload, args)
+    runners, row = warmed_up(model, batch, ["eager", *args.wrappers], args)
     times = {name: [] for name in runners}
     deadline = time.perf_counter() + 2
     step = WARM_UP
@@ -91,9 +122,13 @@ def speed(workload, args):
         for name, runner in runners.items():
             times[name].append(timed_step(runner, inputs, args))
         step += 1
+    # Batches differ in size, so one is counted, and its time in eager stands for its work.
+    typical = times["eager"].index(statistics.median_low(times["eager"]))
+    eager_share = operations(model, batch(WARM_UP + typical), args) / times["eager"][typical] / peak_rate(args)
     for name, own in times.items():
         row[name]["ms"] = round(1e3 * statistics.median(own), 2)
         row[name]["speedup"] = round(statistics.median(e / t for e, t in zip(times["eager"], own)), 2)
+        row[name]["share_of_peak"] = round(eager_share * row[name]["speedup"], 2)
     return row
 
 
@@ -136,7 +171,7 @@ def memory(workload, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory", "peak"])
+    parser.add_argument("what", choices=["speed", "start", "memory", "peak"])
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--with", dest="wrappers", type=lambda text: text.split(","), default=["eager", "ortmodule"])
     parser.add_argument("--steps", type=int, default=6)
@@ -144,13 +179,13 @@ def main():
     parser.add_argument("--bf16", action="store_true", help="run under bfloat16 autocast")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
-    args.rows = args.rows or (1 if args.what == "speed" else 4)
+    args.rows = args.rows or (1 if args.what in ("speed", "start") else 4)
     if args.what == "peak":
         print(peak_bytes(args.workloads[0], args.wrappers[0], args))
         return
     for workload in args.workloads:
         torch.compiler.reset()
-        row = (speed if args.what == "speed" else memory)(workload, args)
+        row = {"speed": speed, "start": start, "memory": memory}[args.what](workload, args)
         print(json.dumps({"workload": workload, **row}), flush=True)
 
 

@@ -26,6 +26,9 @@ class ORTModule(nn.Module):
     """Trains `module`'s own parameters, faster. `settings` are listed in docs/settings.md."""
 
     __slots__ = _SLOTS
+    _ortmodule_inner: Any
+    _ortmodule_session: Session
+    _ortmodule_arguments: tuple[DebugOptions | None, dict[str, Any]]
     _ortmodule_wraps: Any = None  # on a generated class, the class of the module
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +92,7 @@ def session_of(model: Any) -> Session:
         raise TypeError(
             f"expected an ORTModule or a module with one in it; this {type(model).__name__} has {len(found)}"
         )
-    return found[0]._ortmodule_session  # type: ignore[return-value]
+    return found[0]._ortmodule_session
 
 
 def explain(model: nn.Module) -> Report:

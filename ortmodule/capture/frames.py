@@ -46,6 +46,7 @@ _SETTINGS = {
     "run_gc_after_compile": False,
     "log_compilation_metrics": False,
 }
+_SUPPORTED_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
 _GLOBAL_HOOKS = [
     getattr(nn_module, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
@@ -119,12 +120,11 @@ class _Callback:
             return _RUN_EAGERLY
         if code.co_filename.startswith(_OURS) and code is not _call.__code__:
             return _NEVER_TRACE
-        with convert_frame.compile_lock, config.patch({k: v for k, v in _SETTINGS.items() if hasattr(config, k)}):
-            with self._audit.paused():
-                if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES) and not under_a_mode():
-                    result = self._compile(frame, cache_entry, Hooks(), frame_state)
-                else:
-                    result = self._filter(frame, cache_entry, frame_state)
+        with convert_frame.compile_lock, config.patch(_SUPPORTED_SETTINGS), self._audit.paused():
+            if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES) and not under_a_mode():
+                result = self._compile(frame, cache_entry, Hooks(), frame_state)
+            else:
+                result = self._filter(frame, cache_entry, frame_state)
         if self.unsettled:
             self._audit.start()
         return result
@@ -142,12 +142,12 @@ class _Callback:
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
-            cause = _cause_of(str(error), getattr(error, "real_stack", None), here)
+            cause: Cause | None = _cause_of(str(error), getattr(error, "real_stack", None), here)
             return self._run_eagerly(code, cause, is_fallback=not isinstance(error, exc.Unsupported))
         finally:
             reasons, utils.graph_break_reasons[seen:] = utils.graph_break_reasons[seen:], []
-        for reason in reasons:
-            self.client.note_graph_break(_cause_of(reason.reason, reason.user_stack, here))
+        for found in reasons:
+            self.client.note_graph_break(_cause_of(found.reason, found.user_stack, here))
         if result.guarded_code is None and result.apply_to_code:
             cause = Cause(f"Dynamo skipped {code.co_name}", here) if convert_frame.has_tensor_in_frame(frame) else None
             return self._run_eagerly(code, cause, is_fallback=False)

@@ -148,7 +148,8 @@ def _trace_backward(
     body: fx.GraphModule, outputs: Sequence[Any], saved: Sequence[Any], outer: Recorder
 ) -> tuple[ir.Graph, list[ir.Value | None]]:
     tracer = Tracer(Recorder(outer.symbols, outer.eager_rng))
-    graph, given = tracer.recorder.g.graph, []
+    graph = tracer.recorder.g.graph
+    given: list[Any] = []
     graph.name = "backward"
     for x in [*outputs, *saved]:
         if isinstance(x, Tensor):

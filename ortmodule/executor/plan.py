@@ -155,7 +155,7 @@ class PartialGraphExecutionState:
         self.position = max(self.position, part.end)
 
     def run_to(self, fetches: Sequence[str], device: torch.device | str | None = None) -> list[Any]:
-        """Compute `fetches` from the live values. What the rest of the graph still needs stays alive, to resume from."""
+        """Compute `fetches` from the live values. What the rest of the graph needs stays alive, to resume from."""
         plan, live = self.plan, [self.plan.values[name] for name in self.values]
         ran = ancestors([plan.values[name] for name in fetches], stop_at=set(live))
         computed = [*live, *(value for node in plan.nodes if node in ran for value in node.outputs)]

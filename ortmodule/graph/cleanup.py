@@ -7,7 +7,7 @@ from ortmodule.graph.values import inputs_of, operator_of
 
 
 def clean_up(graph: ir.Graph) -> None:
-    """Remove identities, repeats and dead nodes. An Identity that makes a result stays: it is that tensor's identity."""
+    """Remove identities, repeats and dead nodes. An Identity that makes a result stays: hooks attach to it."""
     for node in graph:
         if operator_of(node) == "Identity" and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(inputs_of(node)[0])

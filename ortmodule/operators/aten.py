@@ -6,7 +6,7 @@ Each argument of the schema is an input, in order; an absent input is None. Attr
     scalar_args                 the inputs that are passed as Python values: numbers, lists of numbers and strings
     cpu_input_args              the inputs that stay on the CPU while the node runs on another device
     list_args, list_sizes       the arguments that are lists, and how many inputs each of them spans
-    written_args                the inputs that the operator changes. It gets copies, which follow the results as outputs
+    written_args                the inputs that the operator changes. It gets copies, which are outputs too
     differentiable_args         the inputs whose gradients are wanted. The last output is then a context for `ATenGrad`
 """
 

@@ -58,7 +58,7 @@ class Recording:
 
     @classmethod
     def run(cls, function: Callable[..., list[Any]], inputs: Sequence[Any], wanted: Sequence[int], detach: bool) -> Any:
-        """The outputs of `function`, then its recording. Without `detach`, both stay part of the caller's autograd graph."""
+        """The outputs of `function`, then its recording. Without `detach`, both join the caller's autograd graph."""
         inputs = list(inputs)
         with torch.enable_grad():
             for index in wanted:
@@ -134,7 +134,7 @@ def _custom_gradient(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[i
 
 @kernel("ortmodule::After", view=True)
 def after(x: Tensor, *_: Tensor) -> Tensor:
-    """`x`, but only when the other inputs exist: a backward that ignores its gradient still runs only if one arrives."""
+    """`x`, once the other inputs exist: a backward that ignores its gradient still runs only if one arrives."""
     return x
 
 

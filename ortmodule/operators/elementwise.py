@@ -182,7 +182,7 @@ def convert(g: Builder, x: ir.Value, to: Type) -> ir.Value:
 
 # Kernels
 
-for _name, _function in {
+_TORCH_KERNELS: dict[str, Callable[..., Tensor]] = {
     "Add": torch.add,
     "Sub": torch.sub,
     "Mul": torch.mul,
@@ -198,7 +198,8 @@ for _name, _function in {
     "IsNaN": torch.isnan,
     "Sign": torch.sign,
     "Where": torch.where,
-}.items():
+}
+for _name, _function in _TORCH_KERNELS.items():
     kernel(_name)(_function)
 
 
@@ -292,7 +293,7 @@ def _sigmoid_gradient(g: Builder, dy: ir.Value, y: ir.Value, x: ir.Value) -> lis
     return [g.Mul(g.Mul(g.widen(dy), g.Sub(1, y)), y)]
 
 
-_FORMULAS: dict[str, Callable[..., Any]] = {
+_FORMULAS: dict[str, Any] = {
     "Add": lambda g, dy, y, a, b: [dy, dy],
     "Sub": lambda g, dy, y, a, b: [dy, g.Neg(dy)],
     "Sum": lambda g, dy, y, *terms: [dy] * len(terms),

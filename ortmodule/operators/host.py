@@ -55,7 +55,7 @@ def _gather(x: list[Any], index: Any, *, axis: int = 0) -> Any:
 
 
 def _slice(x: list[Any], starts: list[int], ends: list[int], _: Any = None, steps: list[int] | None = None) -> Any:
-    return x[starts[0] : ends[0] : steps and steps[0]]
+    return x[starts[0] : ends[0] : steps[0] if steps else 1]
 
 
 _SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {

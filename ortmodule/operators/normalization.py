@@ -51,7 +51,7 @@ def layer_norm_grad(dy: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse
 
 
 @gradient("LayerNormalization")
-def _layer_norm_gradient(g: Builder, node: ir.Node, dy: ir.Value, *_: None) -> Any:
+def _layer_norm_gradient(g: Builder, node: ir.Node, dy: ir.Value, *statistics: None) -> Any:
     x, weight, *_ = inputs_of(node)
     operands, types = [dy, x, weight, *node.outputs[1:]], [type_of(x), type_of(weight), type_of(weight)]
     axis = node.attributes.get_int("axis", -1)
@@ -114,7 +114,7 @@ def batch_norm_grad(
 
 
 @gradient("BatchNormalization")
-def _batch_norm_gradient(g: Builder, node: ir.Node, dy: ir.Value, *_: None) -> Any:
+def _batch_norm_gradient(g: Builder, node: ir.Node, dy: ir.Value, *statistics: None) -> Any:
     x, weight, _, *running = inputs_of(node)
     attributes = {"epsilon": 1e-5, "training_mode": 0} | attributes_of(node)
     if attributes.pop("momentum", 0.9) != 0 and attributes["training_mode"]:

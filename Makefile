@@ -1,0 +1,37 @@
+# Each target that needs packages sets up .venv first. PYTHON is the interpreter that .venv is made from.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint sweep benchmark gpu-check test-oldest
+
+demo: .venv/demo.done
+	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: .venv/dev.done
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sweep: .venv/dev.done
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -m sweep $(ARGS)
+
+benchmark: .venv/dev.done
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# Installs nothing, since a GPU machine may have no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e ".[dev]" "torch==2.11.*"
+	OMP_WAIT_POLICY=passive .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+.venv/%.done: pyproject.toml
+	@echo "Installing ortmodule[$*] into .venv; the first time, this takes a few minutes"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
