@@ -57,8 +57,7 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bia
 @functools.cache
 def source(dtype: torch.dtype) -> str:
     files = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("products.h", "tiled.cpp"))
-    defines = f"#define ELEMENT {_ELEMENTS[dtype]}", f"#define ELEMENT_IS_BF16 {int(dtype == torch.bfloat16)}"
-    return "\n".join([*defines, *files])
+    return "\n".join([f"#define OPERAND {_ELEMENTS[dtype]}", *files])
 
 
 @functools.cache

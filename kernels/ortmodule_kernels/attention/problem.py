@@ -31,7 +31,7 @@ class Options:
     window: int | None = None  # query i sees the keys with |i - j| < window
     softcap: float | None = None
     fill: float = -math.inf  # the score of a key that is not seen; it gets no gradient
-    nan_rows: bool = False  # a row of only -inf gives NaN, as softmax does, and not zeros
+    nan_rows: bool = False  # as a spelled-out softmax: a row of only -inf gives NaN, not zeros
     use_efficient: bool | None = None  # True forces a back end, False rules it out, None lets it compete
     use_flash: bool | None = None
 
@@ -73,8 +73,11 @@ class Problem(NamedTuple):
         if any(x is not None and x.device != q.device for x in (k, v, bias, keep)):
             raise ValueError("attention: all tensors must be on one device")
         scores = (*q.shape[:3], k.shape[2])
-        keep = _as_mask("keep", keep, scores)
-        return cls(q, k, v, _as_mask("bias", bias, scores), keep if keep is None else compact(keep), seed, options)
+        bias, keep = _as_mask("bias", bias, scores), _as_mask("keep", keep, scores)
+        may_deepen = options.nan_rows and q.dtype.itemsize == 2 and options.fill < -1e30
+        if bias is not None and bias.dtype == q.dtype and may_deepen:
+            bias = _deepened(bias)
+        return cls(q, k, v, bias, keep if keep is None else compact(keep), seed, options)
 
     def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
         q = self.q
@@ -126,6 +129,17 @@ def _as_mask(name: str, mask: Tensor | None, scores: tuple[int, ...]) -> Tensor 
     if mask.dim() > 4 or any(size not in (1, full) for size, full in zip(reversed(mask.shape), reversed(scores))):
         raise ValueError(f"attention: {name} of shape {list(mask.shape)} does not broadcast to {list(scores)}")
     return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+
+
+def _deepened(bias: Tensor) -> Tensor:
+    """A half-precision bias in float32, where the entries that round a score away still do.
+
+    Spelled-out attention adds its bias in half precision, so a row of float16's `finfo.min` comes out uniform. Only a
+    `fill` that stays below the deepened entries allows this.
+    """
+    wide = (bias if bias.requires_grad else compact(bias)).float()
+    drowning = wide <= -32 / torch.finfo(bias.dtype).eps
+    return (wide + wide.detach().clamp(min=-1e20).where(drowning, 0) * 2**20).expand_as(bias)
 
 
 def compact(x: Tensor) -> Tensor:

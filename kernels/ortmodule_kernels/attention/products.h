@@ -2,42 +2,38 @@
 //
 // Operands are made of 32-bit words. A word is one float or, where the processor multiplies bfloat16 itself, two
 // bfloat16 values that are neighbours along the summed dimension. Products always accumulate in float.
-#include "simd.h"
+#include "gemm.h"
 
 using namespace simd;
-using Element = ELEMENT;
+using Element = gemm::Operand;
 using Word = float;
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define SEPARATE __attribute__((noinline))
 
-#if SIMD_AVX512 && defined(__AVX512BF16__) && ELEMENT_IS_BF16
-constexpr int PACK = 2;
+constexpr int PACK = gemm::PER_WORD;
 
-SIMD_INLINE vfloat multiply_add(vfloat sum, vfloat a, vfloat b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+template <class Vector>
+SIMD_INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
+  if constexpr (PACK == 1) sum += a * b;
+  else asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 
-// The words (x[0][0], x[0][1]), (x[0][2], x[0][3]), ... through both vectors.
-SIMD_INLINE vfloat pair_along(const vfloat* x) {
-  vfloat words;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(words) : "v"(x[0]), "v"(x[1]));
-  return words;
+// The words (x[0][0], x[0][1]), (x[0][2], x[0][3]), ... through PACK vectors.
+template <class Vector>
+SIMD_INLINE Vector pair_along(const Vector* x) {
+  if constexpr (PACK == 1) return x[0];
+  else return gemm::to_bf16s(x[0], x[1]);
 }
 
 // The words (x[0][0], x[1][0]), (x[0][1], x[1][1]), ...
-SIMD_INLINE vfloat pair_across(const vfloat* x) {
-  vfloat words;
-  asm("vpermw %2, %1, %0" : "=v"(words) : "v"(iota() | (iota() + LANES) << 16), "v"(pair_along(x)));
+template <class Vector>
+SIMD_INLINE Vector pair_across(const Vector* x) {
+  Vector words = pair_along(x);
+  if constexpr (PACK == 2) asm("vpermw %0, %1, %0" : "+v"(words) : "v"(iota() | (iota() + LANES) << 16));
   return words;
 }
-#else
-constexpr int PACK = 1;
-SIMD_INLINE vfloat multiply_add(vfloat sum, vfloat a, vfloat b) { return a * b + sum; }
-SIMD_INLINE vfloat pair_along(const vfloat* x) { return x[0]; }
-SIMD_INLINE vfloat pair_across(const vfloat* x) { return x[0]; }
-#endif
 
 constexpr int PANEL_ROWS = 4;
 #if SIMD_AVX512 || defined(__aarch64__)
@@ -90,30 +86,13 @@ SEPARATE void pack_across(Word* packed, int stride, Matrix<T> x) {
     }
 }
 
-template <int first>
-SIMD_INLINE vfloat interleave(vfloat a, vfloat b) {
-#ifdef __clang__
-  vfloat mixed;
-  for (int i = 0; i < LANES; i++) mixed[i] = (i % 2 ? b : a)[first + i / 2];
-  return mixed;
-#else
-  return __builtin_shuffle(a, b, first + (iota() >> 1) + (iota() & 1) * LANES);
-#endif
-}
-
 // For a product that sums along the rows of x: x is its right operand, transposed.
 SEPARATE static void pack_transposed(Word* packed, int stride, Matrix<Element> x) {
   for (int row = 0; row < x.rows; row += LANES)
     for (int word = 0; word * PACK < x.width; word += LANES) {
-      vfloat square[LANES], next[LANES];
+      vfloat square[LANES];
       for (int i = 0; i < LANES; i++) square[i] = x.words_along(row + i, word);
-      UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
-          next[2 * i] = interleave<0>(square[i], square[i + LANES / 2]);
-          next[2 * i + 1] = interleave<LANES / 2>(square[i], square[i + LANES / 2]);
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
-      }
+      gemm::transpose(square);
       UNROLLED for (int i = 0; i < LANES; i++) store(packed + (word + i) * stride + row, square[i]);
     }
 }

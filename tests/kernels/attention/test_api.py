@@ -11,7 +11,7 @@ from ortmodule_kernels import attention, buffers, choice, rng, toolchain
 from ortmodule_kernels.attention import Options, cpp, flash_kernels  # noqa: F401
 from triton_targets import interpreting
 
-from .cases import CASES, SEED, Case, assert_close, mask_in_use, through_api, truth
+from .cases import CASES, LOWEST, SEED, Case, assert_close, mask_in_use, through_api, truth
 
 UNFUSED = {"use_flash": False, "use_efficient": False}
 
@@ -191,6 +191,20 @@ def test_empty_tensors(sizes):
     tensors = Case(**sizes).tensors(torch.float32)
     for got, wanted in zip(through_api(*tensors, Options()), truth(*tensors, Options())):
         assert torch.equal(got, wanted.float())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low"), [(torch.float16, -65504.0), (torch.bfloat16, -1e4), (torch.bfloat16, LOWEST)]
+)
+@pytest.mark.parametrize("switches", [{}, {"use_efficient": True}], ids=str)
+def test_a_half_precision_bias_drowns_scores_as_in_eager(dtype, low, switches):
+    q, k, v, bias, _, grad = Case(bias="B1MN", padding=low, empty_rows=True).tensors(dtype)
+    leaves, bias = [x.clone().requires_grad_() for x in (q, k, v)], bias.to(dtype)
+    weights = (leaves[0] @ leaves[1].mT * 0.2 + bias).softmax(-1)
+    assert weights[0, 0, -1].unique().numel() == 1
+    out = weights @ leaves[2]
+    expected = [x.detach().double() for x in (out, *torch.autograd.grad(out, leaves, grad))]
+    assert_close(through_api(q, k, v, bias, None, grad, Options(0.2, nan_rows=True, **switches)), expected, dtype)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
