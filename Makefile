@@ -23,7 +23,7 @@ benchmark: .venv/dev.done
 
 # Installs nothing, since a GPU machine may have no network.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

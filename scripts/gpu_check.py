@@ -8,8 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT_SECONDS = 8.5 * 60
 WORKLOADS = ["long_attention", "gpt2", "bert_classify", "llama_sft"]
@@ -41,6 +39,10 @@ def run(arguments: list[str], seconds: float) -> str:
 
 def main() -> None:
     deadline = time.monotonic() + LIMIT_SECONDS
+    if importlib.util.find_spec("torch") is None:
+        sys.exit(f"gpu-check needs a GPU and torch; {sys.executable} has no torch, and this check installs nothing.")
+    import torch
+
     if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none on this machine.")
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}", flush=True)
