@@ -23,8 +23,9 @@ def attach_functions(model: ir.Model, definitions: Iterable[Rule] = ()) -> list[
     rules = [*definitions, *builtin_rules("definitions")]
     overloads: dict[bytes, str] = {}
     undefined: dict[str, None] = {}
+    given = set(model.functions)
     for node in model.graph.all_nodes():
-        if node.domain != DOMAIN or node.op_identifier() in model.functions:
+        if node.domain != DOMAIN or node.op_identifier() in given:
             continue
         model.opset_imports.setdefault(DOMAIN, 1)
         if (body := body_of(node, rules)) is None:

@@ -132,6 +132,13 @@ def take(items: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 @predicate
+def keeps_order(x: ir.Value, perm: tuple[int, ...]) -> bool:
+    """Whether transposing `x` would move only axes of size 1, and so be a reshape."""
+    moved = [axis for axis in perm if shape_of(x)[axis] != 1]
+    return moved == sorted(moved)
+
+
+@predicate
 def range_(*bounds: int) -> tuple[int, ...]:
     if len(numbers := range(*bounds)) > MAX_ITEMS:
         raise ValueError(f"a list may have at most {MAX_ITEMS} items")

@@ -1,17 +1,21 @@
 """Faster PyTorch training through ONNX: `model = ORTModule(model)`."""
 
+from graph_transformers import GraphMatcher
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
 from ortmodule.options import DebugOptions, LogLevel
+from ortmodule.user_rules import register_graph_optimizer
 from ortmodule.wrapper import ORTModule, explain, terminate
 
 __all__ = [
     "DebugOptions",
     "FallbackWarning",
+    "GraphMatcher",
     "LogLevel",
     "ORTModule",
     "ORTModuleFallbackException",
     "Terminated",
     "explain",
+    "register_graph_optimizer",
     "terminate",
 ]

@@ -10,15 +10,17 @@ from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
+from ortmodule.operators.attention import fuse_attention
 from ortmodule.operators.random import seed_dropouts
 from ortmodule.recompute import choose_saved_values
 from ortmodule.report import Record
 from ortmodule.saving import GraphSaver
 from ortmodule.settings import Settings
+from ortmodule.user_rules import apply_user_rules
 
 
 def build_step(
-    exported: Exported, settings: Settings, record: Record, stop: list[Any], show: Callable[[str], None]
+    exported: Exported, title: str, settings: Settings, record: Record, stop: list[Any], show: Callable[[str], None]
 ) -> InferenceStep | TrainingStep:
     graph, trains = exported.graph, any(exported.trainable)
     mode = "training" if trains else "inference"
@@ -30,6 +32,12 @@ def build_step(
     save("post_processed", graph)
 
     show("applying rules")
+    graph, by_user = apply_user_rules(graph, settings.rules, title)
+    if by_user.fired:
+        clean_up(graph)
+    for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, settings.use_flash_attention)):
+        record.rewrites += outcome.fired
+        record.near_misses += outcome.near_misses
     seed_dropouts(graph)
     clean_up(graph)
 

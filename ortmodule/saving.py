@@ -5,13 +5,16 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from graph_transformers import attach_functions
 from ortmodule.settings import Settings
 
 IR_VERSION = 11
 
 
 def to_proto(graph: ir.Graph) -> onnx.ModelProto:
-    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION, producer_name="ortmodule"))
+    model = ir.Model(graph.clone(), ir_version=IR_VERSION, producer_name="ortmodule")
+    attach_functions(model)
+    return ir.to_proto(model)
 
 
 class GraphSaver:

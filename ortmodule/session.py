@@ -97,7 +97,7 @@ class Session:
         try:
             self._show("exporting to ONNX")
             exported = export(module, inputs, call.tensor_names() if call else {}, self.settings.eager_rng)
-            step = build_step(exported, self.settings, self.record, self.stop, self._show)
+            step = build_step(exported, self.title, self.settings, self.record, self.stop, self._show)
         except (Uncapturable, NotImplementedError) as error:
             place = getattr(error, "place", "") or first_line_of(module)
             cause = Cause(str(error), place, ORTModuleONNXModelException)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from graph_transformers import Rule, RuleError, load_rules
 from ortmodule.fallback import FallbackPolicy
 from ortmodule.options import DebugOptions, LogLevel
 
@@ -31,6 +32,11 @@ def text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("a string")
     return os.fspath(value)
+
+
+def rule_files(value: Any) -> tuple[Rule, ...]:
+    paths = value if isinstance(value, list | tuple) else text(value).split(os.pathsep)
+    return tuple(load_rules([os.path.expanduser(path) for given in paths if (path := text(given).strip())]))
 
 
 def member_of(kind: type[enum.Enum]) -> Callable[[Any], Any]:
@@ -62,6 +68,17 @@ class Settings:
     eager_rng: bool = setting(
         False, boolean, "Draw the very random numbers that eager draws. Dropout is then neither fused nor recomputed."
     )
+    rules: tuple[Rule, ...] = setting(
+        (), rule_files, "Your own rule files, or folders of them: a list, or paths joined as in `PATH`."
+    )
+    use_efficient_attention: bool | None = setting(
+        None, boolean, "ATen's fused attention. Unset, it competes by measurement; 1 forces it and 0 rules it out."
+    )
+    use_flash_attention: bool | None = setting(
+        None,
+        boolean,
+        "The same for Triton attention, which wins if both are 1. With both at 0, attention is not fused.",
+    )
     log_level: LogLevel = setting(
         LogLevel.WARNING,
         member_of(LogLevel),
@@ -87,6 +104,8 @@ def from_environment(name: str, default: Any) -> Any:
 def _parse(name: str, label: str, value: Any) -> Any:
     try:
         return TABLE[name].metadata["parse"](value)
+    except RuleError:
+        raise
     except ValueError as error:
         raise ValueError(f"{label}={value!r} is not allowed: expected {error}") from None
 

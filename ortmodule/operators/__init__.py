@@ -2,6 +2,7 @@
 
 from ortmodule.operators import (  # noqa: F401
     aten,
+    attention,
     autograd,
     convolution,
     elementwise,

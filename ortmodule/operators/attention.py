@@ -1,0 +1,171 @@
+"""Attention. `scaled_dot_product_attention` is spelled out like any other, and the rules find them all alike."""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from graph_transformers import Outcome, apply_rules, builtin_rules
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.values import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOATS,
+    Dim,
+    Type,
+    attributes_of,
+    device_of,
+    dtype_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    type_of,
+)
+from ortmodule.operators.autograd import Recording
+from ortmodule.operators.matmul import flip, product
+from ortmodule.operators.random import new_seed
+from ortmodule.operators.table import Call, Wants, aten, binder, gradient, translation
+from ortmodule_kernels import attention
+
+ATTENTION = (
+    "ortmodule::Attention"  # (q, k, v, bias, keep, seed) -> (out, stats); the attributes are the kernels' Options
+)
+
+_INPUTS = [Wants.TENSOR] * 5 + [Wants.PYTHON]
+
+
+@translation(aten.scaled_dot_product_attention.default)
+def _scaled_dot_product_attention(
+    g: Builder, out: Type, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None, *options: Any
+) -> ir.Value | None:
+    rate, is_causal, scale, enable_gqa = options
+    if out.dtype not in FLOATS or isinstance(rate, ir.Value) or rate >= 1 or 0 in (*shape_of(q), *shape_of(k)):
+        return None
+    if enable_gqa:
+        if not all(rank_of(x) > 2 and isinstance(shape_of(x)[-3], int) for x in (q, k, v)):
+            return None
+        k, v = (_repeat_heads(g, x, shape_of(q)[-3]) for x in (k, v))
+    scores = product(g, g.widen(q), g.widen(flip(g, k)))
+    if scale is None:
+        width = shape_of(q)[-1]
+        scale = width**-0.5 if isinstance(width, int) else g.Pow(g.cast(g.size(width), DOUBLE), -0.5)
+    scores = g.Mul(scores, g.cast(scale, dtype_of(scores)))
+    if mask is not None:
+        scores = (
+            g.Where(mask, scores, -math.inf) if mask.dtype == BOOL else g.Add(scores, g.cast(mask, dtype_of(scores)))
+        )
+    if is_causal:
+        everything = g.full(Type(BOOL, shape_of(scores)[-2:], out.device), True)
+        scores = g.Where(g.Trilu(everything, upper=0, like=everything), scores, -math.inf)
+    empty = g.Equal(g.reduce("ReduceMax", scores, [rank_of(scores) - 1], keepdims=True), -math.inf)
+    weights = g.Where(empty, 0, g.Softmax(g.Where(empty, 0, scores), axis=-1, like=scores))
+    if rate:
+        weights = g.Dropout(weights, g.constant(rate), g.constant(True), like=weights)
+    return product(g, g.cast(weights, out.dtype), v)
+
+
+def _repeat_heads(g: Builder, x: ir.Value, heads: Any) -> ir.Value:
+    *batch, groups, length, width = shape_of(x)
+    if groups == heads:
+        return x
+    single: tuple[Dim, ...] = (*batch, groups, 1, length, width)
+    repeated = g.expand(g.reshape(x, single), (*batch, groups, heads // groups, length, width))
+    return g.reshape(repeated, (*batch, heads, length, width))
+
+
+def fuse_attention(graph: ir.Graph, use_efficient: bool | None, use_flash: bool | None) -> Outcome:
+    """Find attention, and give each fused node its seed and the user's choice of back ends."""
+    if (use_efficient, use_flash) == (False, False) or not any(node.op_type == "Softmax" for node in graph):
+        return Outcome()
+    rules = builtin_rules("attention")
+    outcome = apply_rules(graph, rules)
+    finders = {rule.name for rule in rules if rule.file.endswith("find.toml")}
+    outcome.near_misses = [miss for miss in outcome.near_misses if miss.rule in finders]
+    if any(operator_of(node) == "ortmodule::Attend" for node in graph):  # begun, but a step on the way did not fit
+        apply_rules(graph, [rule for rule in builtin_rules("definitions") if rule.name == "define_attend"])
+
+    for node in graph:
+        if operator_of(node) == ATTENTION:
+            g = Builder(graph, before=node)
+            is_random = node.attributes.get_float("dropout", 0.0) > 0
+            node.metadata_props.pop("effect", None)  # the seed has it now
+            node.resize_inputs(len(_INPUTS))
+            node.replace_input_with(len(_INPUTS) - 1, new_seed(g, device_of(node.outputs[0])) if is_random else None)
+            for name, choice in (("use_efficient", use_efficient), ("use_flash", use_flash)):
+                if choice is not None:
+                    node.attributes.add(ir.AttrInt64(name, choice))
+    return outcome
+
+
+def _options(node: ir.Node) -> attention.Options:
+    given = attributes_of(node)
+    flags = {name: bool(given[name]) for name in ("causal", "nan_rows", "use_efficient", "use_flash") if name in given}
+    return attention.Options(**given | flags)
+
+
+def _operands(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """q, k, v, bias, keep and the seed, with those that a node leaves out."""
+    *tensors, seed = inputs + (None,) * (len(_INPUTS) - len(inputs))
+    return *tensors, seed or 0
+
+
+@binder(ATTENTION)
+def _bind(node: ir.Node) -> Call:
+    options, has_stats = _options(node), len(node.outputs) > 1
+
+    def differentiable_attention(*inputs: Any) -> Any:
+        out = attention.differentiable(*_operands(inputs), options)
+        return (out, out.new_empty(0)) if has_stats else out  # only the fast gradient reads the stats
+
+    return Call(differentiable_attention, _INPUTS[: len(node.inputs)])
+
+
+@binder(ATTENTION, fast=True)
+def _bind_fast(node: ir.Node) -> Call:
+    options, has_stats = _options(node), len(node.outputs) > 1
+
+    def fused_attention(*inputs: Any) -> Any:
+        results = attention.forward(*_operands(inputs), options)
+        return results if has_stats else results[0]
+
+    return Call(fused_attention, _INPUTS[: len(node.inputs)])
+
+
+@gradient(ATTENTION)
+def _gradient(g: Builder, node: ir.Node, dy: ir.Value) -> Any:
+    node.resize_outputs(2)
+    out, stats = node.outputs
+    stats.name, stats.shape = f"{out.name}_stats", ir.Shape([*shape_of(out)[:3], 2])
+    stats.dtype, stats.meta["device"] = DOUBLE if out.dtype == DOUBLE else FLOAT, device_of(out)
+    q, k, v, bias, *_ = node.inputs
+    wanted: list[Any] = [q, k, v, bias] if bias is not None and bias.meta.get("requires_grad") else [q, k, v]
+    operands = [g.cast(dy, dtype_of(out)), out, stats, *node.inputs]
+    return g.node(f"{ATTENTION}Grad", operands, list(map(type_of, wanted)), **attributes_of(node)).outputs
+
+
+@binder(f"{ATTENTION}Grad")
+def _bind_gradient(node: ir.Node) -> Call:
+    options, wanted = _options(node), range(len(node.outputs))
+
+    def call(*inputs: Any) -> list[Tensor]:
+        return [attention.differentiable(*_operands(inputs), options)]
+
+    def differentiable_attention_grad(dy: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> Any:
+        _, recording = Recording.run(call, inputs, wanted, detach=not torch.is_grad_enabled())
+        return recording.gradients([dy])
+
+    return Call(differentiable_attention_grad, [Wants.TENSOR] * 3 + _INPUTS)
+
+
+@binder(f"{ATTENTION}Grad", fast=True)
+def _bind_fast_gradient(node: ir.Node) -> Call:
+    options, count = _options(node), len(node.outputs)
+
+    def fused_attention_grad(dy: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> Any:
+        q, k, v, bias, keep, seed = _operands(inputs)
+        return attention.backward(dy, q, k, v, bias, keep, out, stats, seed, options, count == 4)[:count]
+
+    return Call(fused_attention_grad, [Wants.TENSOR] * 3 + _INPUTS)
