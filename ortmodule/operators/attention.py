@@ -106,10 +106,10 @@ def _options(node: ir.Node) -> attention.Options:
     return attention.Options(**given | flags)
 
 
-def _operands(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any, int]:
     """q, k, v, bias, keep and the seed, with those that a node leaves out."""
-    *tensors, seed = inputs + (None,) * (len(_INPUTS) - len(inputs))
-    return *tensors, seed or 0
+    q, k, v, bias, keep, seed = inputs + (None,) * (len(_INPUTS) - len(inputs))
+    return q, k, v, bias, keep, seed or 0
 
 
 @binder(ATTENTION)
