@@ -122,9 +122,12 @@ static void transform_tile(const Image& image, const Tiling& tiling, i64 tile, f
   for (i64 c = 0; c < divide_up(image.channels, PANEL) * PANEL; c += LANES) {
     int count = lanes_of(image.channels - c);
     float* first = to + c / PANEL * panel_stride + c % PANEL;
-    sandwich(
-        TABLE, [&](int i, int j) { return window.pixels[i][j] ? load(window.pixels[i][j] + c, count) : vfloat{}; },
-        [&](int i, int j, vfloat value) { store(first + (i * SPAN + j) * point_stride, value); });
+    auto get = [&](int i, int j) {
+      if (!window.pixels[i][j]) return vfloat{};
+      __builtin_prefetch(window.pixels[i][j] + SIDE * image.channels + c, 0, 2);  // for the next tile
+      return load(window.pixels[i][j] + c, count);
+    };
+    sandwich(TABLE, get, [&](int i, int j, vfloat value) { store(first + (i * SPAN + j) * point_stride, value); });
   }
 }
 
@@ -134,7 +137,8 @@ SIMD_INLINE void load_filters(const float* filters, i64 stride, int count, vfloa
   for (int first = 0; first < TAPS; first += LANES) {
     vfloat block[LANES];
 #pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) block[i] = load(filters + i * stride + first, i < count ? lanes_of(TAPS - first) : 0);
+    for (int i = 0; i < LANES; i++)
+      block[i] = load(filters + i * stride + first, i < count ? lanes_of(TAPS - first) : 0);
     transpose(block);
 #pragma GCC unroll 16
     for (int t = 0; t < lanes_of(TAPS - first); t++) taps[first + t] = block[t];
@@ -197,7 +201,7 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
       for (int lane = 0; lane < PANEL; lane += LANES) {
         i64 out = panel * PANEL + lane;
         const float* first = filters + in * in_stride + out * out_stride;
-        for (int i = 0; backward && i < LANES * TAPS; i += 16) __builtin_prefetch(first + 4 * in_stride + i);
+        for (int i = 0; i < LANES; i++) __builtin_prefetch(first + 6 * in_stride + i * out_stride);
         vfloat taps[TAPS];
         load_filters(first, out_stride, lanes_of(result.channels - out), taps);
         sandwich(
@@ -276,8 +280,12 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
     for (i64 task = 0; task < out_panels * in_panels; task++) {
       i64 out = task / in_panels * PANEL, in = task % in_panels * PANEL, rows = least(grad.channels - out, PANEL);
       const float *left = grads + out / PANEL * panel, *right = inputs + in / PANEL * panel;
-      for (int p = 0; p < POINTS; p++)
+      auto filter = [&](i64 row, i64 c) { return filters + ((out + row) * image.channels + c) * TAPS; };
+      for (int p = 0; p < POINTS; p++) {
+        for (i64 row = p; row < rows; row += POINTS)
+          for (int line = 0; line < PANEL * TAPS; line += 16) __builtin_prefetch(filter(row, in) + line, 1, 2);
         multiply_point(left + p * point, 1, PANEL, rows, right + p * point, count, sums + p * PANEL);
+      }
       vfloat poison = {};
       for (i64 row = 0; row < rows; row++)
         for (i64 c = in; c < least(image.channels, in + PANEL); c += LANES) {
@@ -288,7 +296,7 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
                 poison = (vfloat)((vint)poison | (vint)(value - value));
                 taps[3 * i + j] = value;
               });
-          store_filters(filters + ((out + row) * image.channels + c) * TAPS, lanes_of(image.channels - c), taps, first);
+          store_filters(filter(row, c), lanes_of(image.channels - c), taps, first);
         }
       finite = finite && reduce_sum(poison) == 0;
     }
