@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ortmodule.folding import fold_neighbours
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.values import inputs_of, operator_of
@@ -15,6 +16,7 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
     """Passes keep the number and order of the graph's inputs and outputs, and never write to an input."""
     drop_markers(graph)
     clean_up(graph)
+    fold_neighbours(graph)
 
 
 def drop_markers(graph: ir.Graph) -> None:

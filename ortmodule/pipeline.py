@@ -8,6 +8,7 @@ from ortmodule.capture.export import Exported
 from ortmodule.differentiate import differentiate
 from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
+from ortmodule.folding import recast_weights_in_backward
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
 from ortmodule.operators.attention import fuse_attention
@@ -48,6 +49,7 @@ def build_step(
         reached = differentiate(graph, exported.trainable)
         clean_up(graph)
         save("optimized", graph, hidden_outputs=results)
+        recast_weights_in_backward(graph)
         choose_saved_values(graph)
         del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output
     else:

@@ -1,5 +1,7 @@
 """Convolution and pooling."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -7,8 +9,12 @@ import torch
 from torch import Tensor
 
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import FLOATS, Type, attributes_of, inputs_of, rank_of
-from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule.graph.values import FLOATS, Type, attributes_of, device_of, inputs_of, rank_of
+from ortmodule.operators.table import Call, Wants, aten, bind, binder, gradient, kernel, translation
+from ortmodule_kernels.choice import Choice
+from ortmodule_kernels.convolution import filters
+from ortmodule_kernels.convolution import max_pool as pooling
+from ortmodule_kernels.convolution.layout import Geometry
 
 
 def _per_axis(sizes: list[Any], rank: int) -> list[Any]:
@@ -73,6 +79,28 @@ def convolve_weight_grad(
     return _backward(dy, x, weight, 1, strides, pads, dilations, group)
 
 
+def _bind_images(operator: Choice, node: ir.Node) -> Call:
+    """Two-dimensional convolutions on the CPU choose among kernels that hand on channels-last images."""
+    result, attributes = node.outputs[0], attributes_of(node)
+    if device_of(result) != "cpu" or rank_of(result) != 4:
+        return bind(node, fast=False)
+    strides, pads, dilations = (tuple(attributes[name]) for name in ("strides", "pads", "dilations"))
+    geometry = Geometry(strides, tuple(_symmetric(list(pads))), dilations, attributes.get("group", 1))
+
+    def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return operator(x, weight, bias, geometry)
+
+    def convolution_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return operator(x, weight, dy, geometry)
+
+    return Call(convolution if node.op_type == "Conv" else convolution_gradient, [Wants.TENSOR] * len(node.inputs))
+
+
+binder("Conv", fast=True)(functools.partial(_bind_images, filters.forward))
+binder("ortmodule::ConvInputGrad", fast=True)(functools.partial(_bind_images, filters.input_gradient))
+binder("ortmodule::ConvWeightGrad", fast=True)(functools.partial(_bind_images, filters.weight_gradient))
+
+
 @gradient("Conv")
 def _convolution_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
     x, weight, *_ = inputs_of(node)
@@ -93,8 +121,24 @@ def _max_pool(g: Builder, out: Type, x: ir.Value, size: list[Any], strides: list
     return g.MaxPool(x, like=out, **attributes)
 
 
-@kernel("MaxPool")
-def max_pool(
-    x: Tensor, *, kernel_shape: list[int], strides: list[int], pads: list[int], dilations: list[int], ceil_mode: int = 0
-) -> Tensor:
-    return torch.max_pool2d(x, kernel_shape, strides, _symmetric(pads), dilations, bool(ceil_mode))
+def _bind_pool(operator: Callable[..., Tensor], node: ir.Node) -> Call:
+    attributes = attributes_of(node)
+    sizes = attributes["kernel_shape"], attributes["strides"], _symmetric(attributes["pads"]), attributes["dilations"]
+    size, stride, padding, dilation = map(tuple, sizes)
+    window = pooling.Window(size, stride, padding, dilation, bool(attributes.get("ceil_mode")))
+
+    def max_pool(x: Tensor, *dy: Tensor) -> Tensor:
+        return operator(x, window, *dy)
+
+    return Call(max_pool, [Wants.TENSOR] * len(node.inputs))
+
+
+for _name, _operator in ("MaxPool", pooling.forward), ("ortmodule::MaxPoolGrad", pooling.backward):
+    binder(_name)(functools.partial(_bind_pool, _operator.reference.run))
+    binder(_name, fast=True)(functools.partial(_bind_pool, _operator))
+
+
+@gradient("MaxPool")
+def _max_pool_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    (x,) = inputs_of(node)
+    return [g.op("ortmodule::MaxPoolGrad", x, dy, **attributes_of(node))]

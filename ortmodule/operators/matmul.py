@@ -7,9 +7,21 @@ import torch
 
 from ortmodule.graph.builder import Builder, broadcast
 from ortmodule.graph.sizes import product_of
-from ortmodule.graph.values import FLOATS, Type, inputs_of, operator_of, rank_of, shape_of
+from ortmodule.graph.values import (
+    FLOATS,
+    TORCH_DTYPES,
+    Type,
+    attributes_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    type_of,
+)
 from ortmodule.operators.elementwise import promote
-from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule.operators.table import Call, Wants, aten, binder, gradient, kernel, translation
+from ortmodule_kernels.matmul import prepare
 
 
 def product(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -53,6 +65,22 @@ def _addmm(g: Builder, out: Type, bias: ir.Value, a: ir.Value, b: ir.Value, beta
 
 
 kernel("MatMul")(torch.matmul)
+
+
+@binder("ortmodule::Product")
+def _bind_product(node: ir.Node) -> Call:
+    """`a @ b + addend`, of operands that are transposed as the attributes say and cast to `precision`."""
+    attributes, (result,), addend = attributes_of(node), node.outputs, node.inputs[2]
+    transpose_a, transpose_b = bool(attributes["transA"]), bool(attributes["transB"])
+    dtype, out_dtype = TORCH_DTYPES[attributes["precision"]], TORCH_DTYPES[dtype_of(result)]
+    is_running_sum = (
+        addend is not None
+        and operator_of(addend.producer()) == operator_of(node)
+        and type_of(addend) == type_of(result)
+        and len(addend.uses()) == 1
+        and not addend.is_graph_output()
+    )
+    return Call(prepare(transpose_a, transpose_b, dtype, out_dtype, in_place=is_running_sum), [Wants.TENSOR] * 3)
 
 
 @gradient("MatMul")

@@ -10,6 +10,7 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import FLOAT, Dim, Type, attributes_of, dtype_of, inputs_of, type_of
 from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule_kernels.convolution import batch_norm as fused
 
 
 def _or_filled(g: Builder, value: ir.Value | None, x: ir.Value, shape: tuple[Dim, ...], fill: int) -> ir.Value:
@@ -63,15 +64,15 @@ def _batch_norm(g: Builder, out: Type, x: ir.Value, *arguments: Any) -> Any:
     *tensors, training, momentum, epsilon, _ = arguments
     if 0 in out.shape:
         return None
-    x, channels = g.widen(x), out.shape[1:2]
-    weight, bias, mean, variance = (_or_filled(g, v, x, channels, fill) for v, fill in zip(tensors, (1, 0, 0, 1)))
+    wide, channels = g.widen(x), out.shape[1:2]  # the type of the statistics; `x` itself is saved as it is
+    weight, bias, mean, variance = (_or_filled(g, v, wide, channels, fill) for v, fill in zip(tensors, (1, 0, 0, 1)))
     if not training:
         return g.BatchNormalization(x, weight, bias, mean, variance, epsilon=epsilon, like=x)
     # At momentum 0 the node gives the batch's own statistics. ONNX's running variance is biased, and torch's is not.
     operands, types = [x, weight, bias, mean, variance], [type_of(x), type_of(mean), type_of(mean)]
     node = g.node("BatchNormalization", operands, types, epsilon=epsilon, momentum=0.0, training_mode=1)
     y, batch_mean, batch_variance = node.outputs
-    count = g.cast(g.size(product_of(out.shape[:1] + out.shape[2:])), dtype_of(x))
+    count = g.cast(g.size(product_of(out.shape[:1] + out.shape[2:])), dtype_of(wide))
     unbiased = g.Mul(batch_variance, g.Div(count, g.Sub(count, 1)))
     updates = [
         g.op("ortmodule::StopGradient", g.Add(g.Mul(old, 1 - momentum), g.Mul(new, momentum)))
@@ -95,7 +96,7 @@ def batch_norm(
 ) -> Any:
     if not training_mode:
         return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, epsilon, True)
-    new_mean, unbiased = x.new_zeros(mean.shape), x.new_zeros(mean.shape)
+    new_mean, unbiased = mean.new_zeros(mean.shape), mean.new_zeros(mean.shape)
     y = torch.batch_norm(x, weight.contiguous(), bias.contiguous(), new_mean, unbiased, True, 1.0, epsilon, True)
     new_variance = unbiased * (1 - x.shape[1] / x.numel())
     if momentum:
@@ -111,6 +112,30 @@ def batch_norm_grad(
     return aten.native_batch_norm_backward(
         dy, x, weight.contiguous(), *statistics, bool(training_mode), epsilon, [True] * 3
     )
+
+
+@kernel("ortmodule::FusedBatchNorm")
+def fused_batch_norm(*inputs: Tensor, relu: int, epsilon: float = 1e-5, training_mode: int = 0) -> Any:
+    """The inputs of BatchNormalization, then a residual or None."""
+    results = fused.forward(*inputs, fused.Options(epsilon, bool(training_mode), bool(relu)))
+    return results if training_mode else results[0]
+
+
+@kernel("ortmodule::FusedBatchNormGrad")
+def fused_batch_norm_grad(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    rectified: Tensor | None = None,
+    *,
+    epsilon: float,
+    training_mode: int,
+    outputs: int,
+) -> Any:
+    options = fused.Options(epsilon, bool(training_mode), rectified is not None)
+    return fused.backward(x, weight, dy, mean, variance, rectified, options, outputs == 4)[:outputs]
 
 
 @gradient("BatchNormalization")

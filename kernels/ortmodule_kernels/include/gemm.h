@@ -272,6 +272,11 @@ SIMD_INLINE void finish_tile(const Tile& tile, int rows, int columns, bool adds,
   }
 }
 
+SIMD_INLINE void prefetch_tile(Matrix m, int rows, int columns) {
+  for (int i = 0; i < rows; i++)
+    for (int line = 0; line < columns * m.item_size; line += 64) __builtin_prefetch(m.from(i, 0).data + line, 1, 3);
+}
+
 // ---- Blocks ----
 
 // out = a @ packed_b + addend. With `packed_a` null, the words of a are read where they are.
@@ -289,9 +294,8 @@ static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packe
     for (i64 j = 0; j < n; j += TILE_COLUMNS) {
       int columns = least(n - j, TILE_COLUMNS);
       Matrix target = out.from(i, j);
-      for (int r = 0; r < rows; r++)
-        for (int line = 0; line < columns * out.item_size; line += 64)
-          __builtin_prefetch(target.from(r, 0).data + line, 1, 3);
+      prefetch_tile(target, rows, columns);
+      if (addend.row_stride && addend.data != out.data) prefetch_tile(addend.from(i, j), rows, columns);
       auto multiply = columns > 2 * LANES ? multiply_tile<3> : columns > LANES ? multiply_tile<2> : multiply_tile<1>;
       Tile tile;
       multiply(row_of, packed_a ? LANES : 1, packed_b + j * words, words, tile, next_a, next_b);

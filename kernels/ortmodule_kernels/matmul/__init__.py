@@ -1,6 +1,7 @@
 """Matrix products, by whichever of our own kernel, oneDNN and ATen is fastest for their kind."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from ..choice import Choice
 from . import native
 from .problem import Problem
 
-__all__ = ["matmul"]
+__all__ = ["matmul", "prepare"]
 
 _problem = functools.lru_cache(maxsize=4096)(Problem)
 _ABSENT = None, None, None
@@ -44,6 +45,18 @@ def matmul(
         *(_ABSENT if out is None else (out.shape, out.stride(), out.dtype)),
     )
     return product(problem, a, b, bias, out)
+
+
+def prepare(
+    transpose_a: bool, transpose_b: bool, dtype: torch.dtype, out_dtype: torch.dtype, in_place: bool = False
+) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """`matmul` for one place in a program. With `in_place` the bias receives the result."""
+    options = {"transpose_a": transpose_a, "transpose_b": transpose_b, "dtype": dtype, "out_dtype": out_dtype}
+
+    def multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        return matmul(a, b, bias, out=bias if in_place else None, **options)  # type: ignore[arg-type]
+
+    return multiply
 
 
 def _factors(problem: Problem, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,8 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
         a = (a.mT if problem.transpose_a else a).contiguous()
     if launch.copies_b:
         b = (b.mT if problem.transpose_b else b).contiguous()
+    if launch.bias_shape and bias is not None:
+        bias = bias.expand(launch.bias_shape).contiguous()
     if out is None:
         out = buffers.empty(problem.shape, problem.out_dtype)
     addend = None if bias is None else bias.data_ptr()
@@ -58,9 +60,13 @@ class _Launch:
         shape, a, b = problem.shape, problem.a, problem.b
         out = problem.out or Operand(shape, (), problem.out_dtype).contiguous()
         bias = problem.bias or out
-        if shape[-1] > 1 and (bias.broadcast_strides(len(shape))[-1], out.strides[-1]) != (1, 1):
-            self.refusal = "the columns of the bias or of the result are not adjacent"
+        if not out.by_row:
+            self.refusal = "the columns of the result are not adjacent"
             return
+        self.bias_shape = None  # to copy it to
+        if shape[-1] > 1 and bias.broadcast_strides(len(shape))[-1] != 1:
+            self.bias_shape = (*bias.shape[:-1], shape[-1])
+            bias = bias._replace(shape=self.bias_shape).contiguous()
         # Rows that do not line up would make many small products of one large one.
         scattered = len(b.shape) == 2 and len(_merged_axes(shape, a, b, out, out)) > 1
         self.copies_a, self.copies_b = scattered or not _has_unit_stride(a), not _has_unit_stride(b)
