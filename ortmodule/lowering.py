@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from ortmodule.folding import fold_neighbours
+from ortmodule.fusion import fuse
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.values import inputs_of, operator_of
@@ -17,6 +18,7 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
     drop_markers(graph)
     clean_up(graph)
     fold_neighbours(graph)
+    fuse(graph)
 
 
 def drop_markers(graph: ir.Graph) -> None:

@@ -9,6 +9,7 @@ from ortmodule.differentiate import differentiate
 from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
 from ortmodule.folding import recast_weights_in_backward
+from ortmodule.fusion import prepare_for_fusion
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
 from ortmodule.operators.attention import fuse_attention
@@ -39,6 +40,7 @@ def build_step(
     for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, settings.use_flash_attention)):
         record.rewrites += outcome.fired
         record.near_misses += outcome.near_misses
+    record.rewrites += prepare_for_fusion(graph)
     seed_dropouts(graph)
     clean_up(graph)
 

@@ -1,33 +1,56 @@
-"""Chooses what forward saves: backward computes checkpointed regions again instead of keeping their values."""
+"""Chooses what forward saves. Backward computes the rest again: checkpointed regions, and whatever is cheaper so."""
 
+import collections
+from collections.abc import Callable, Container
+
+import networkx
 import onnx_ir as ir
 
 from graph_transformers.passes import has_effect, remove_dead_nodes
 from ortmodule.executor.plan import YIELD
+from ortmodule.fusion.clusters import Cluster, find_clusters
+from ortmodule.fusion.roles import KEEP_MASK, Kind, role_of
+from ortmodule.fusion.rule_sets import is_decomposed
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import ancestors, copy_nodes
-from ortmodule.graph.values import HOST, device_of, inputs_of, operator_of
+from ortmodule.graph.sizes import estimated_size
+from ortmodule.graph.values import FLOAT, HALVES, HOST, device_of, dtype_of, inputs_of, operator_of, shape_of
+from ortmodule.operators.table import bind
+
+_SOURCE, _SINK = "forward", "backward"
 
 
 def choose_saved_values(graph: ir.Graph) -> None:
+    _recompute(graph, _checkpointed)
+    _recompute(graph, _beyond_minimum_cut)
+
+
+def _recompute(graph: ir.Graph, choose: Callable[[ir.Graph, list[ir.Node], list[ir.Node]], set[ir.Value]]) -> None:
+    """Give backward its own copy of the values that `choose(graph, forward, backward)` names."""
     nodes = list(graph)
     pause = next(index for index, node in enumerate(nodes) if operator_of(node) == YIELD)
+    if not (dropped := choose(graph, nodes[:pause], nodes[pause + 1 :])):
+        return
     position = {node: index for index, node in enumerate(nodes[:pause])}
-    forward = [*graph.inputs, *(value for node in position for value in node.outputs)]
-    kept = {value for value in forward if not _is_recomputed(value, position)}
+    kept = {*graph.inputs, *(value for node in position for value in node.outputs)} - dropped
     copies: dict[ir.Value, ir.Value] = {}
     for node in nodes[pause + 1 :]:
-        wanted = [v for v in inputs_of(node) if v.producer() in position and v not in kept]
-        missing = ancestors(wanted, stop_at=kept)
-        copy_nodes(Builder(graph, before=node), sorted(missing, key=position.__getitem__), copies, keep_names=False)
-        kept.update(value for source in missing for value in source.outputs)
+        if missing := ancestors([value for value in inputs_of(node) if value in dropped], stop_at=kept):
+            in_order = sorted(missing, key=position.__getitem__)
+            copy_nodes(Builder(graph, before=node), in_order, copies, keep_names=False)
+            kept.update(value for source in missing for value in source.outputs)
         for index, value in enumerate(node.inputs):
             if value in copies:
                 node.replace_input_with(index, copies[value])
     remove_dead_nodes(graph)
 
 
-def _is_recomputed(value: ir.Value, forward: dict[ir.Node, int]) -> bool:
+def _checkpointed(graph: ir.Graph, forward: list[ir.Node], backward: list[ir.Node]) -> set[ir.Value]:
+    inside = set(forward)
+    return {value for node in forward for value in node.outputs if _stays_in_region(value, inside)}
+
+
+def _stays_in_region(value: ir.Value, forward: Container[ir.Node]) -> bool:
     """Inside a checkpointed region, and not one of the results that leave it."""
     node = value.producer()
     region = node.metadata_props.get("recompute") if node else None
@@ -35,3 +58,77 @@ def _is_recomputed(value: ir.Value, forward: dict[ir.Node, int]) -> bool:
         return False
     users = [user for user in value.consumers() if user in forward]
     return not value.is_graph_output() and all(user.metadata_props.get("recompute") == region for user in users)
+
+
+def _beyond_minimum_cut(graph: ir.Graph, forward: list[ir.Node], backward: list[ir.Node]) -> set[ir.Value]:
+    """The values to compute again so that the fewest bytes move: a minimum cut between forward and backward.
+
+    Each value is an edge as wide as the cost of saving it. Of equal cuts, the one that recomputes least is taken.
+    """
+    wanted = dict.fromkeys(value for node in backward for value in inputs_of(node))
+    cheap = _cheap_to_recompute(forward, backward)
+    pending = [value for value in wanted if value in cheap]
+    if not pending:
+        return set()
+    editable = _editable_by_user(graph, forward)
+
+    network = networkx.DiGraph()  # an edge without a capacity cannot be cut
+    number: dict[ir.Value, int] = {}
+    while pending:
+        value = pending.pop()
+        if value in number or value.const_value is not None or device_of(value) == HOST:
+            continue
+        number[value] = len(number)
+        node = value.producer()
+        if value in cheap and node is not None:
+            pending += inputs_of(node)
+    for value, index in number.items():
+        start, end = 2 * index, 2 * index + 1
+        node = value.producer()
+        if value in editable and value not in wanted:
+            network.add_edge(start, end)
+        else:  # what forward's kernels do not write anyway costs a write as well as a read
+            size = estimated_size(shape_of(value)) * dtype_of(value).bitwidth
+            network.add_edge(start, end, capacity=size * (2 if value in cheap else 1))
+        if value in cheap and node is not None:
+            network.add_edges_from((2 * number[x] + 1, start) for x in inputs_of(node) if x in number)
+        else:
+            network.add_edge(_SOURCE, start)
+        if value in wanted:
+            network.add_edge(end, _SINK)
+    network.add_node(_SOURCE)
+    _, (_, after) = networkx.minimum_cut(network, _SOURCE, _SINK, flow_func=networkx.flow.edmonds_karp)
+    return {value for value, index in number.items() if 2 * index in after}
+
+
+def _cheap_to_recompute(forward: list[ir.Node], backward: list[ir.Node]) -> set[ir.Value]:
+    """Dropout masks, widening casts, and the elementwise values that never leave a kernel."""
+    items = find_clusters(forward)
+    written = {value for item in items for value in item.inputs}
+    read = {value for node in backward if not (role_of(node) or is_decomposed(node)) for value in inputs_of(node)}
+
+    def is_cheap(node: ir.Node) -> bool:
+        role, result = role_of(node), node.outputs[0]
+        widens = node.op_type == "Cast" and inputs_of(node)[0].dtype in HALVES and result.dtype == FLOAT
+        is_inside = role is not None and role.kind is Kind.MAP and (widens or result not in written)
+        return operator_of(node) == KEEP_MASK or (is_inside and result not in read)
+
+    return {node.outputs[0] for item in items if isinstance(item, Cluster) for node in item.nodes if is_cheap(node)}
+
+
+def _editable_by_user(graph: ir.Graph, forward: list[ir.Node]) -> set[ir.Value]:
+    """The inputs, the results and their views. Backward must not come to need one, as eager's does not."""
+    aliases: dict[ir.Value, list[ir.Value]] = collections.defaultdict(list)
+    for node in forward:
+        if all(device_of(value) != HOST for value in node.outputs) and bind(node, fast=False).is_view:
+            for x in inputs_of(node):
+                if x.const_value is None and device_of(x) != HOST:
+                    aliases[x] += node.outputs
+                    for y in node.outputs:
+                        aliases[y].append(x)
+    editable = [*graph.inputs, *graph.outputs]
+    found = set(editable)
+    for value in editable:
+        editable += (new := set(aliases[value]) - found)
+        found |= new
+    return found

@@ -43,17 +43,19 @@ class Plan:
         *,
         absent: Collection[str] = (),
         owned: Mapping[str, list[int] | None] | None = None,
+        donated: Collection[str] = (),
         with_effects: bool = False,
     ) -> "Range":
         """The feeds in `absent` are gradients that did not arrive. What depends on them alone is not fetched.
 
-        Only nodes on a path to a fetch run; `with_effects` adds forward's random draws and checks.
+        Only nodes on a path to a fetch run; `with_effects` adds forward's random draws and checks. The range may
+        write to the feeds in `donated`.
         """
         feeds, fetches = tuple(dict.fromkeys(feeds)), tuple(dict.fromkeys(fetches))
-        key = feeds, fetches, tuple(absent), repr(owned), with_effects
+        key = feeds, fetches, tuple(absent), repr(owned), tuple(donated), with_effects
         with self._lock:
             if key not in self._ranges:
-                self._ranges[key] = self._compile(name, feeds, fetches, absent, owned or {}, with_effects)
+                self._ranges[key] = self._compile(name, feeds, fetches, absent, owned or {}, donated, with_effects)
             return self._ranges[key]
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
@@ -68,6 +70,7 @@ class Plan:
         fetches: Sequence[str],
         absent: Collection[str],
         owned: Mapping[str, list[int] | None],
+        donated: Collection[str],
         with_effects: bool,
     ) -> "Range":
         if unknown := [name for name in (*feeds, *fetches) if name not in self.values]:
@@ -83,6 +86,8 @@ class Plan:
                 raise KeyError(f"{value.name!r} is needed, and is neither fed nor live")
 
         graph = extract(name, nodes, inputs, outputs)
+        for value in graph.inputs:
+            value.meta["donated"] = value.name in donated
         if absent:
             missing = _drop_absent(graph, {value for value in graph.inputs if value.name in absent})
             feeds = [name for name in feeds if name not in absent]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ortmodule.executor.plan import Plan
+from ortmodule.fusion.embeddings import is_added_to_rows
 from ortmodule.graph.copying import ancestors
 from ortmodule.graph.sizes import estimated_size, symbols_in
 from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of, shape_of
@@ -30,6 +31,7 @@ class Stage:
     inputs: dict[int, str] = field(default_factory=dict)  # by index of the graph's input
     inner_outputs: dict[int, str] = field(default_factory=dict)  # the graph's own share of an output's gradient
     sends: dict[Stage, list[str]] = field(default_factory=dict)
+    donates: list[str] = field(default_factory=list)  # sent in memory of their own, which the receiver may write to
     saved: list[str] = field(default_factory=list)  # forward's tensors
     sizes: list[str] = field(default_factory=list)  # forward's numbers
     recordings: list[str] = field(default_factory=list)  # forward's contexts for ATenGrad
@@ -82,6 +84,7 @@ def split_backward(plan: Plan, trainable: list[int], smallest_stage: int) -> lis
                 if home[value] is not stage and value.name not in (names := home[value].sends.setdefault(stage, [])):
                     names.append(name_of(value))
                     stage.receives[home[value]] = names
+                    home[value].donates += [name_of(value)] * is_added_to_rows(value)
             finished[stage] = finished.get(stage, 0) + sum(_bytes(v) for v in node.outputs if v.is_graph_output())
             if finished[stage] >= budget and node in cuttable:
                 del current[outputs]

@@ -143,5 +143,6 @@ class _StageRunner:
         stage = self.stage
         feeds = [*stage.arriving(), *stage.saved, *stage.sizes, *stage.recordings]
         absent = [name for name in stage.arriving() if name not in arrived]
-        owned = dict.fromkeys(stage.inputs.values())
-        return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned)
+        owned = dict.fromkeys([*stage.inputs.values(), *stage.donates])
+        donated = [name for sender in stage.receives for name in sender.donates]
+        return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned, donated=donated)

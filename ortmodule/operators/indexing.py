@@ -9,6 +9,7 @@ from torch import Tensor
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import Type, inputs_of, rank_of, shape_of
 from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule_kernels import buffers
 
 
 @translation(aten.embedding.default)
@@ -48,6 +49,21 @@ def gather_grad(dy: Tensor, index: Tensor, shape: list[int], *, axis: int = 0) -
         return aten.embedding_dense_backward(dy, index, shape[0], -1, False)
     rows = dy.reshape(*shape[:axis], index.numel(), *shape[axis + 1 :])
     return dy.new_zeros(shape).index_add_(axis, index.reshape(-1), rows)
+
+
+@kernel("ortmodule::GatherGrad", fast=True)
+def gather_grad_pooled(dy: Tensor, index: Tensor, shape: list[int], *, axis: int = 0) -> Tensor:
+    if dy.device.type != "cpu":
+        return gather_grad(dy, index, shape, axis=axis)
+    return add_rows(buffers.empty(shape, dy.dtype).zero_(), dy, index, axis)
+
+
+def add_rows(table: Tensor, dy: Tensor, index: Tensor, axis: int) -> Tensor:
+    index = index.reshape(-1)
+    rows = dy.reshape(*table.shape[:axis], len(index), *table.shape[axis + 1 :])
+    if axis == 0 and table.device.type != "cpu":  # sorts the indices, as an embedding does, so that the sum repeats
+        return table.index_put_((index,), rows, accumulate=True)
+    return table.index_add_(axis, index, rows)
 
 
 @kernel("GatherElements")

@@ -51,7 +51,7 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
 
     def call(tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
         if status := run(launch, pack(*map(address, tensors), *numbers), threads()):
-            raise IndexError(f"Target is out of bounds for {layout.columns} classes.") if status == 1 else MemoryError()
+            raise IndexError(f"An index is out of bounds for size {layout.columns}") if status == 1 else MemoryError()
 
     return call
 
@@ -81,7 +81,7 @@ def render(group: Group) -> Source:
 
 class _Renderer:
     def __init__(self, group: Group) -> None:
-        self.group = group
+        self.group, self.indices = group, group.indices
         self.passes = schedule(group, _SPILL_ABOVE)
         self.spilled = [index for one in self.passes for index in one.spills]
 
@@ -109,7 +109,6 @@ class _Renderer:
         for index in one.reductions:
             if steps[index].op == "pick":
                 yield f"Pick r{index}{{v{steps[index].operands[1]}}};"
-                yield f"if ((u64)r{index}.index >= (u64)columns) return false;"
             else:
                 yield f"{'Max' if steps[index].op == 'max' else 'Sum'} r{index};"
         yield "sweep(columns, EACH_VECTOR {"
@@ -134,7 +133,8 @@ class _Renderer:
         value = self.expression(index)
         if needs_rounding(self.group, step):
             value = f"round_to_{_TYPES[step.dtype]}({value})"
-        return f"const auto v{index} = {value};"
+        check = f" if ((u64)v{index} >= (u64)columns) return false;" * (index in self.indices)
+        return f"const auto v{index} = {value};{check}"
 
     def expression(self, index: int) -> str:
         step = self.group.steps[index]

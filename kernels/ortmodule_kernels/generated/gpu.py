@@ -38,7 +38,7 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
         "ONE_BLOCK": block >= layout.columns,
         "num_warps": min(max(block // 512, 4), 16),
         "enable_fp_fusion": False,  # products are rounded as in eager
-        "debug": bool(group.find("pick")),  # compiles the check of its index
+        "debug": bool(group.indices),  # compiles their checks
         "sanitize_overflow": False,
     }
     operands = len(layout.strides)
@@ -113,6 +113,8 @@ class _Renderer:
             yield f"{name}_row = {name} + {' + '.join(f'at{axis} * {name}_stride{axis}' for axis in self.axes)}"
         for one in schedule(self.group):
             yield from map(self.define, one.narrow)
+            for index in sorted(self.group.indices.intersection(one.narrow)):
+                yield f'tl.device_assert((v{index} >= 0) & (v{index} < columns) | (row >= rows), "index out of bounds")'
             if self.group.is_pointwise:
                 yield from self.block(one)
             elif one.reductions or one.outputs:
@@ -128,9 +130,6 @@ class _Renderer:
             step = self.group.steps[index]
             identity = 'float("-inf")' if step.op == "max" else "0"
             yield f"r{index} = tl.full((ROWS, BLOCK), {identity}, tl.float32)"
-            if step.op == "pick":
-                valid = f"(v{step.operands[1]} >= 0) & (v{step.operands[1]} < columns)"
-                yield f'tl.device_assert(({valid}) | (row >= rows), "target is out of bounds")'
         yield "for start in range(0, BLOCK if ONE_BLOCK else columns, BLOCK):"
         yield from _indented(self.block(one))
         yield from map(self.define, one.reductions)

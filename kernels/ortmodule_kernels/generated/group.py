@@ -65,6 +65,11 @@ class Group:
         return self.find("number")
 
     @property
+    def indices(self) -> set[int]:
+        """The steps that name a column. One that is out of range is an error."""
+        return {self.steps[index].operands[-1] for index in self.find("pick", "is_column")}
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether no axis is special, so that a launch may choose its own rows."""
         return (

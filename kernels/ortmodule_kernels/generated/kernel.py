@@ -127,7 +127,7 @@ class Kernel:
     def _corner(self, tensor: torch.Tensor) -> torch.Tensor:
         limits = [3] * tensor.ndim
         if limits:
-            limits[-1] = tensor.shape[-1] if self.group.find("pick") else _SAMPLE_COLUMNS
+            limits[-1] = tensor.shape[-1] if self.group.indices else _SAMPLE_COLUMNS
         return tensor[tuple(map(slice, limits))]
 
     def _give_up(self, reason: str) -> None:

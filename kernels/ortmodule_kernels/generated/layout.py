@@ -46,9 +46,9 @@ def plan_layout(group: Group, shapes: Sequence[Shape], input_strides: Sequence[S
     sizes = whole or (1,)
     pointwise = group.is_pointwise
     declared = tuple(group.steps[index].op == "wide_input" for index in group.tensors)
-    if any(shape[-1:] > (1,) and not wide for shape, wide in zip(shapes, declared)):
-        raise ValueError("an input that was declared narrow has a last axis longer than 1")
     strides = [_broadcast_strides(shape, own, len(sizes)) for shape, own in zip(shapes, input_strides)]
+    if any(own[-1] and not wide for own, wide in zip(strides, declared)):
+        raise ValueError("an input that was declared narrow changes along its rows")
     order = _axis_order(group, sizes, strides)
     column_axis = order[-1]
 

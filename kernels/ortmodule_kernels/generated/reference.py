@@ -55,7 +55,8 @@ def _apply(step: Step, operands: list[torch.Tensor], shape: tuple[int, ...], dev
         seed, threshold = map(int, operands)
         return rng.keep_mask(seed, shape, threshold / 2**24, device)
     if step.op == "is_column":
-        return torch.arange(shape[-1], device=device) == operands[0]
+        index = operands[0].to(device).expand(*shape[:-1], 1)
+        return torch.zeros(shape, dtype=torch.bool, device=device).scatter_(-1, index, True)
     operands = [x.to(device) for x in operands]
     if step.op in REDUCTIONS:
         return REDUCTIONS[step.op](operands[0].expand(shape), *operands[1:])

@@ -1,0 +1,147 @@
+"""From a cluster of ONNX nodes to the one node that runs its generated kernel."""
+
+import re
+from collections.abc import Container
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from graph_transformers.inference import constant_of
+from ortmodule.fusion.clusters import Cluster
+from ortmodule.fusion.formulas import FORMULAS
+from ortmodule.fusion.roles import (
+    KEEP_MASK,
+    ROW_REDUCTIONS,
+    Kind,
+    is_narrow,
+    is_number,
+    operands_of,
+    reduced_axes,
+    role_of,
+)
+from ortmodule.fusion.rule_sets import rules
+from ortmodule.graph.builder import Builder as GraphBuilder
+from ortmodule.graph.builder import broadcast
+from ortmodule.graph.sizes import estimated_size
+from ortmodule.graph.values import (
+    DOUBLE,
+    HOST,
+    INT64,
+    TORCH_DTYPES,
+    device_of,
+    dtype_of,
+    inputs_of,
+    new_value,
+    operator_of,
+    rank_of,
+    shape_of,
+    type_of,
+)
+from ortmodule.operators.table import Call, Wants, binder
+from ortmodule_kernels.generated import Builder, Output, kernel_for
+
+FUSED_GROUP = "ortmodule::FusedGroup"
+
+_LARGE = 1 << 16  # elements
+
+
+def fused_nodes(
+    graph: ir.Graph, cluster: Cluster, needed: Container[ir.Value], replaced: dict[ir.Value, ir.Value]
+) -> list[ir.Node]:
+    """The nodes that take over the cluster's `needed` results, noted in `replaced`; none if it is best left alone."""
+    inside = set(cluster.nodes)
+    read = dict.fromkeys(v for node in cluster.nodes for v in operands_of(node) if v.producer() not in inside)
+    tensors = [value for value in read if not is_number(value)]
+    numbers = [value for value in read if device_of(value) == HOST]
+    results = [node.outputs[0] for node in cluster.nodes if node.outputs[0] in needed]
+    if not (results and tensors and _is_worthwhile(cluster)):
+        return []
+    # A kernel finds its shape by broadcasting its tensors.
+    if [dim == 1 for dim in broadcast(*map(shape_of, tensors))] != [dim == 1 for dim in cluster.frame]:
+        return []
+
+    b = Builder()
+    steps = {value: _argument(b, value) for value in read}
+    outputs: dict[ir.Value, Output] = {}
+    for node in cluster.nodes:
+        value, operands = node.outputs[0], [steps[operand] for operand in operands_of(node)]
+        dtype, role = TORCH_DTYPES[dtype_of(value)], role_of(node)
+        assert role is not None
+        if node.op_type == "Concat":
+            outputs[value] = Output(tuple(operands), dtype)
+        elif role.kind is Kind.FINAL:
+            wide = not is_narrow(role.frame)
+            if wide and len(role.frame) - 1 in (reduced_axes(node) or ()):
+                operands, wide = [b.apply("sum", *operands, dtype=torch.float32)], False
+            outputs[value] = Output(tuple(operands), dtype, wide, summed=True)
+        else:
+            reduction = ROW_REDUCTIONS.get(node.op_type)
+            steps[value] = (
+                b.apply(reduction, *operands) if reduction else FORMULAS[operator_of(node)](b, node, *operands)
+            )
+            outputs[value] = Output((steps[value],), dtype, shape_of(value) == cluster.frame and value.dtype != INT64)
+
+    results.sort(key=lambda value: outputs[value].summed)
+    group = b.finish([outputs[value] for value in results], _name(cluster))
+    fused = ir.node(
+        "FusedGroup",
+        [*tensors, *numbers],
+        {"group": str(group)},
+        domain="ortmodule",
+        outputs=[new_value(type_of(value), value.name) for value in results],
+    )
+    fused.meta["group"] = group
+    kernel_for(group, device_of(results[0]).partition(":")[0])  # starts the compiler
+    nodes = [fused]
+    for old, new, output in zip(results, fused.outputs, group.outputs):
+        if output.summed and (missing := rank_of(old) - output.wide):
+            new.name, new.shape = None, ir.Shape(shape_of(old)[missing:])
+            axes = GraphBuilder(graph).sizes(range(missing))
+            nodes.append(ir.node("Unsqueeze", [new, axes], outputs=[new := new_value(type_of(old), old.name)]))
+        replaced[old] = new
+    return nodes
+
+
+def _argument(b: Builder, value: ir.Value) -> int:
+    dtype = torch.float32 if value.dtype == DOUBLE else TORCH_DTYPES[dtype_of(value)]
+    if device_of(value) == HOST:
+        return b.number(dtype)
+    if is_number(value) and (data := constant_of(value)) is not None:
+        return b.constant(data.item(), dtype)
+    source = value.producer()
+    stretched = source is not None and operator_of(source) == "Expand" and is_narrow(shape_of(inputs_of(source)[0]))
+    return b.tensor(dtype, wide=not (is_narrow(shape_of(value)) or stretched))
+
+
+def _is_worthwhile(cluster: Cluster) -> bool:
+    """A launch costs about two of ATen's. On the CPU even one large node gains, by not page-faulting its result in."""
+    if estimated_size(cluster.frame) < _LARGE:
+        return len(cluster.nodes) >= 3
+    return len(cluster.nodes) >= 2 or device_of(cluster.nodes[0].outputs[0]) == "cpu"
+
+
+def _name(cluster: Cluster) -> str:
+    """After the operators that the rules took apart, if there were any, as in `fused_dropout_layer_norm`."""
+    known = {"dropout", "rotary_embedding", *(rule.name for rule in rules("decompositions"))}
+    whole = ["dropout" if operator_of(n) == KEEP_MASK else n.metadata_props.get("rule", "") for n in cluster.nodes]
+    plain = [re.sub("(?<=.)(?=[A-Z])", "_", node.op_type).lower() for node in cluster.nodes]
+    plain.sort(key=lambda word: word in ("add", "sub", "mul", "div", "cast", "neg", "sum", "where"))
+    words = [word for word in dict.fromkeys(whole) if word in known] or list(dict.fromkeys(plain))
+    return "_".join(["fused", *words[:3]])
+
+
+@binder(FUSED_GROUP)
+def _bind(node: ir.Node) -> Call:
+    group = node.meta["group"]
+    kernel = kernel_for(group, device_of(node.outputs[0]).partition(":")[0])
+
+    def run_one(*arguments: Any) -> torch.Tensor:
+        return kernel(*arguments)[0]
+
+    def run(*arguments: Any) -> list[torch.Tensor]:
+        return kernel(*arguments)
+
+    function = run_one if len(node.outputs) == 1 else run
+    function.__name__ = group.name
+    return Call(function, [Wants.TENSOR] * len(group.tensors) + [Wants.PYTHON] * len(group.numbers))

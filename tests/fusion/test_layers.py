@@ -1,0 +1,119 @@
+"""What transformers spend their time on is one kernel forward and one backward, and agrees with eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ortmodule
+from fusion_checks import Function, check, kernels_of
+
+X, ROW = (3, 5, 38), (38,)
+HALF = {"rtol": 3e-2, "atol": 3e-2}
+
+
+def rms_norm(x, weight):
+    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+LAYERS = {
+    "layer norm with the residual": (lambda x, r, w, b: F.layer_norm(x + r, ROW, w, b), X, X, ROW, ROW),
+    "layer norm without weights": (lambda x, r: F.layer_norm(x + r, ROW), X, X),
+    "rms norm with the residual": (lambda x, r, w: rms_norm(x + r, w), X, X, ROW),
+    "bias with gelu": (lambda x, b: F.gelu(x + b), X, ROW),
+    "bias with tanh gelu": (lambda x, b: F.gelu(x + b, approximate="tanh"), X, ROW),
+    "swiglu": (lambda gate, up: F.silu(gate) * up, X, X),
+    "softmax": (lambda x: (x * 0.3).softmax(-1), X),
+    "log softmax": (lambda x, b: (x + b).log_softmax(-1), X, ROW),
+}
+
+
+def assert_one_kernel_each_way(forward, backward):
+    assert len(forward) == len(backward) == 1, (forward, backward)
+    assert forward[0].startswith("fused_") and backward[0].startswith("fused_")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_float32(layer):
+    assert_one_kernel_each_way(*check(Function(*LAYERS[layer])))
+
+
+@pytest.mark.parametrize("layer", ["layer norm with the residual", "bias with gelu", "swiglu", "softmax"])
+def test_bfloat16(layer):
+    forward, backward = check(Function(*LAYERS[layer]).bfloat16(), **HALF)
+    assert forward[-1].startswith("fused_") and backward[0].startswith("fused_")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rotary_embedding(dtype):
+    model = Function(lambda cos, sin, x: rotary(x.transpose(1, 2), cos, sin).to(dtype), (2, 5, 3, 8)).to(dtype)
+    tolerances = HALF if dtype == torch.bfloat16 else {}
+    assert_one_kernel_each_way(*check(model, (torch.randn(5, 8), torch.randn(5, 8)), **tolerances))
+
+
+def test_dropout_with_the_residual_uses_one_mask_both_ways():
+    model = Function(lambda x, bias, residual: F.dropout(x + bias, 0.25) + residual, X, ROW, X)
+    x, bias, residual = model.weights
+    wrapped = ortmodule.ORTModule(model)
+    y = wrapped()
+    y.backward(torch.ones(X))
+    assert 0.15 < (x.grad == 0).float().mean() < 0.35
+    torch.testing.assert_close(x.grad.unique(), torch.tensor([0, 1 / 0.75]))
+    torch.testing.assert_close(y, (x + bias) * x.grad + residual)
+    torch.testing.assert_close(bias.grad, x.grad.sum((0, 1)))
+    assert kernels_of(wrapped) == (["fused_dropout"], ["fused_dropout"])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_cross_entropy(reduction, weighted):
+    weights = torch.rand(37) if weighted else None
+    model = Function(lambda labels, logits: F.cross_entropy(logits, labels, weights, reduction=reduction), (6, 37))
+    batches = [(torch.tensor([0, 36, -100, 17, 16, -100]),), (torch.full((6,), -100),)]
+    forward, backward = check(model, *batches)
+    assert "fused_cross_entropy" in forward and backward[-1] == "fused_cross_entropy_grad"
+
+
+@pytest.mark.parametrize("label", [37, -1])
+def test_a_label_out_of_range_raises(label):
+    wrapped = ortmodule.ORTModule(Function(lambda labels, logits: F.cross_entropy(logits, labels), (6, 37)))
+    wrapped(torch.arange(6))
+    with pytest.raises(IndexError, match="out of bounds"):
+        wrapped(torch.tensor([0, 1, 2, 3, 4, label]))
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_a_tied_embedding_adds_its_rows_to_the_projections_gradient(returns_logits):
+    def tied(tokens, table):
+        logits = F.linear(F.embedding(tokens, table).tanh(), table)
+        return (logits.pow(2).mean(), logits)[: 1 + returns_logits]
+
+    _, backward = check(Function(tied, (11, 8)), (torch.tensor([[1, 3, 3], [10, 0, 1]]),))
+    assert "gather_grad_into" in backward and not any("pooled" in name for name in backward)
+
+
+def test_a_gradient_that_crosses_stages_is_added_to_once_in_each_backward(monkeypatch):
+    monkeypatch.setattr("ortmodule.executor.steps.SMALLEST_STAGE", 0)
+    model = Function(lambda tokens, table, w: F.linear(F.embedding(tokens, table) @ w, table).sum(), (11, 8), (8, 8))
+    tokens, wrapped = torch.tensor([1, 3, 3]), ortmodule.ORTModule(model)
+    (expected,), loss = torch.autograd.grad(model(tokens), model.weights[0]), wrapped(tokens)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, model.weights[0], retain_graph=True)[0], expected)
+    assert len(ortmodule.explain(wrapped).programs) > 2 and "gather_grad_into" in kernels_of(wrapped)[1]
+
+
+def test_an_arriving_gradient_is_never_written_to():
+    model = Function(lambda tokens, table: (table + 1, F.embedding(tokens, table)), (11, 8))
+    arriving = torch.ones(11, 8)
+    torch.autograd.backward(ortmodule.ORTModule(model)(torch.tensor([2])), [arriving, torch.ones(1, 8)])
+    assert (arriving == 1).all() and model.weights[0].grad.sum() == 96
+
+
+def test_nan_and_infinity_spread_as_in_eager():
+    x = torch.randn(5, 38)
+    x[0, 3], x[1, 37], x[2, 0], x[3] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    check(Function(lambda x, y: ((x + y).softmax(-1), F.layer_norm(x + y, ROW), (x + y).relu()), (5, 38)), (x,))

@@ -1,0 +1,49 @@
+"""Runs a function of tensors and parameters wrapped and in eager, and says which kernels the wrapper ran."""
+
+import re
+
+import torch
+from torch import nn
+
+import ortmodule
+from parity import assert_parity, train_step
+
+_VIEWS = re.compile(r"host_.*|reshape|transpose|split|take_slice|unsqueeze|squeeze|expand|identity|seed|in_order|copy")
+
+
+class Function(nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(torch.randn(shape) for shape in shapes)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.weights)
+
+
+def kernels_of(wrapped):
+    """The names of the calls that compute, for forward and for backward."""
+    forward, *backward = (
+        [name for name in re.findall(r"= (\w+)_\d+\(", program) if not _VIEWS.fullmatch(name)]
+        for program in ortmodule.explain(wrapped).programs
+    )
+    return forward, [name for stage in backward for name in stage]
+
+
+def check(model, *batches, **tolerances):
+    """Trains on each tuple of inputs beside eager, then gives `kernels_of` the wrapper."""
+    wrappers = []
+
+    def wrap(module):
+        wrappers.append(ortmodule.ORTModule(module))
+        return wrappers[0]
+
+    assert_parity(wrap, model, lambda net: (train_step(net, *batch) for batch in batches or [()]), **tolerances)
+    return kernels_of(wrappers[0])
+
+
+def saved_for_backward(wrapped, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        wrapped(*inputs)
+    return saved
