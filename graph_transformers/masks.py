@@ -192,6 +192,8 @@ def _as_index(operand: Index | Steps) -> Index:
 def _compare(compare: Callable[..., Any], left: Index, right: Index) -> Steps:
     if not left.absolute and not right.absolute:
         left, right = Index(left.query - right.query, left.key - right.key, left.offset - right.offset), Index(0, 0, 0)
+        if compare is np.greater_equal and min(left[:3]) >= 0:  # `i >= 0` is a common way to say "all"
+            return Steps((), (np.asarray(True),))
     varying, fixed = (left, right) if left.key else (right, left)
     if abs(varying.key) != 1 or varying.query != -varying.key or fixed.query or fixed.key:
         raise Undecided("the mask does not depend on the distance alone")

@@ -40,7 +40,7 @@ def difference(a: Dim, b: Dim) -> int | None:
         return 0
     try:
         gap = simplest(a - b)
-    except ValueError:  # a name that is not a formula, such as "batch size"
+    except (ValueError, TypeError):  # a name that is not a formula, such as "batch size"
         return None
     return gap if isinstance(gap, int) else None
 

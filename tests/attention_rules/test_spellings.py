@@ -1,6 +1,7 @@
 """However attention is written, it becomes one fused node and trains as in eager."""
 
 import math
+import random
 
 import onnx
 import onnxruntime
@@ -50,7 +51,7 @@ def check(attend, lengths=(5,), dtype=torch.float32, **settings):
             x, real = batch(length)
             yield train_step(net, x.to(dtype), real)
 
-    tolerance = {} if dtype == torch.float32 else {"rtol": 0.02, "atol": 0.02}
+    tolerance = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {}
     assert_parity(wrap, Layer(attend).to(dtype), run, **tolerance)
     return ortmodule.explain(wrappers[0])
 
@@ -235,7 +236,7 @@ def test_spelling(attend):
     assert fused(check(attend)) == set(SPELLINGS[attend].split())
 
 
-@pytest.mark.parametrize("attend", [hand_written_causal, sdpa_padded, folded_heads, einsum])
+@pytest.mark.parametrize("attend", [sliding_window, folded_heads, einsum])
 def test_symbolic_lengths(attend):
     report = check(attend, lengths=(5, 7, 11))
     assert len(report.graphs) <= 2
@@ -255,6 +256,48 @@ def test_half_precision_reaches_the_kernel_as_it_is(attend):
     assert fused(report) == set(SPELLINGS[attend].split())
     dtypes = {info.name: info.type.tensor_type.elem_type for info in report.graphs[0].graph.value_info}
     assert {dtypes[name] for name in nodes(report, "Attention")[0].input[:3]} == {onnx.TensorProto.BFLOAT16}
+
+
+def pick_step(pick):
+    """One random step on the scores, as a function of (model, scores, q, real)."""
+    level = pick([-INF, -1e4, -3.0, torch.finfo(torch.float64).min])
+    masks = [lambda q, real: tril(q), lambda q, real: distance(q).abs() < 2, lambda q, real: real]
+    # An emptied row of -inf is NaN in eager too. After several steps, its NaN may reach other gradients than eager's.
+    seen = pick(masks[:2] if level == -INF else masks)
+    return pick(
+        [
+            lambda m, s, q, real: s * 0.5,
+            lambda m, s, q, real: s / m.temperature,
+            lambda m, s, q, real: s + learned(m, q),
+            lambda m, s, q, real: s + torch.zeros(q.shape[2], dtype=s.dtype).where(seen(q, real), level),
+            lambda m, s, q, real: s.masked_fill(~seen(q, real), level),
+            lambda m, s, q, real: torch.where(seen(q, real), s, level),
+            lambda m, s, q, real: (s / 2).tanh() * 2,
+            lambda m, s, q, real: (fold(s) - m.bias[0, 0, : q.shape[2]]).unflatten(0, (B, H)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(8, 160))])
+def test_any_order_of_steps_is_fused_or_explained(seed):
+    pick = random.Random(seed).choice
+    steps = [pick_step(pick) for _ in range(pick([2, 3, 4]))]
+
+    def attend(m, q, k, v, real):
+        scores = q @ k.mT
+        for step in steps:
+            scores = step(m, scores, q, real)
+        return scores.softmax(-1) @ v
+
+    report = check(attend, dtype=torch.float64)
+    assert "weighted_values" in report.rewrites
+    assert nodes(report, "Attention") or report.near_misses
+
+
+@pytest.mark.parametrize("attend", [hand_written_causal, sdpa_padded])
+def test_nothing_in_the_graph_is_quadratic_in_the_length(attend):
+    values = check(attend, lengths=(5, 7)).graphs[-1].graph.value_info
+    assert max(sum(dim.HasField("dim_param") for dim in value.type.tensor_type.shape.dim) for value in values) == 1
 
 
 def weights_are_read(m, q, k, v, real):

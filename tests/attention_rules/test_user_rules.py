@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import onnx
 import pytest
 import torch
@@ -8,6 +11,7 @@ import ortmodule
 from graph_transformers import RuleError
 from graph_transformers.graph_matcher import make_constant_node, update_graph
 from ortmodule import GraphMatcher, ORTModule, register_graph_optimizer, user_rules
+from parity import assert_parity, randn, train_step
 
 RULE = """
 [relu_to_tanh]
@@ -90,6 +94,24 @@ def test_python_rules_run_by_priority_on_their_targets_and_see_standard_operator
     net(torch.randn(2, 3, 4, requires_grad=True))
     assert calls == [{""}, "late"]
     assert "attention" in ortmodule.explain(net).rewrites
+
+
+def test_the_manuals_examples_fire(tmp_path, wrap):
+    class Example(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(3, 3), nn.Linear(3, 3)
+
+        def forward(self, x):
+            h = self.a(x) * self.b(x)
+            return (h * 0.5 * (1 + torch.erf(h / 2**0.5))).relu().relu()
+
+    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
+    (tmp_path / "manual.toml").write_text("".join(re.findall("```toml(.*?)```", page, re.S)))
+    exec(re.search("```python(.*?)```", page, re.S)[1], {})
+    net = wrap(model := Example(), rules=tmp_path)
+    assert_parity(lambda _: net, model, lambda net: (train_step(net, randn(rows, 3)) for rows in (2, 4)))
+    assert {"exact_gelu", "sibling_products", "drop_second_relu"} <= set(ortmodule.explain(net).rewrites)
 
 
 def drop_a_node(graph):

@@ -42,6 +42,8 @@ def fuse(model):
         ("d = Sub(i, j)  a = Abs(d)  keep = Less(a, two)", 0, 2, False),
         ("d = Sub(i, two)  a = Greater(j, d)  b = GreaterOrEqual(i, j)  keep = And(a, b)", 1, 2, False),
         ("a = Greater(j, i)  b = Or(a, pad)  keep = Not(b)", 1, None, True),
+        ("keep = GreaterOrEqual(i, zero)", 0, None, False),
+        ("keep = GreaterOrEqual(i, one)", 0, None, True),
         ("keep = Trilu<upper=0>(ones, one)", 0, None, True),
         ("keep = Less(j, i)", 0, None, True),
         ("keep = GreaterOrEqual(j, i)", 0, None, True),

@@ -1,5 +1,4 @@
 import contextlib
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -79,12 +78,6 @@ def test_missing_and_oversized_files_are_refused(tmp_path):
 @pytest.mark.parametrize("name", builtin_names())
 def test_the_built_in_rules_load(name):
     assert builtin_rules(name)
-
-
-def test_the_manuals_examples_load():
-    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
-    examples = [block.partition("```")[0] for block in page.split("```toml\n")[1:]]
-    assert examples and all(map(parse_rules, examples))
 
 
 WORDS = ["x", "y", "T", "_", "1", "-1", "0.5", "None", "...", "'a'", "inf", "float32", "[]", "True", "1e999"]
