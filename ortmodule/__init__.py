@@ -1,5 +1,8 @@
 """Faster PyTorch training through ONNX: `model = ORTModule(model)`."""
 
+import importlib
+from types import ModuleType
+
 from graph_transformers import GraphMatcher
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
@@ -19,3 +22,9 @@ __all__ = [
     "register_graph_optimizer",
     "terminate",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("amp", "optim"):  # imported on first use
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,26 @@
+"""What the optimizers share about gradients."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Scaling(NamedTuple):
+    """How an optimizer reads gradients that still carry a loss scale."""
+
+    factor: Tensor  # unscales and clips
+    skip: Tensor  # 1.0 after an overflow, else 0.0
+    halves: Mapping[Tensor, Tensor]  # for a master weight, the parameter that has its gradient and gets its new value
+
+
+def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    if set_to_none:
+        for parameter in parameters:
+            parameter.grad = None
+    elif gradients := [gradient for parameter in parameters if (gradient := parameter.grad) is not None]:
+        for gradient in gradients:
+            if gradient.requires_grad:  # after a backward with create_graph
+                gradient.detach_()
+        torch.ops.aten._foreach_zero_(gradients)
