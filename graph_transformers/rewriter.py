@@ -109,6 +109,7 @@ class _Rewriter:
         self.outcome.near_misses += dict.fromkeys(found)
 
     def visit(self, root: ir.Node, misses: list[tuple[Rule, Miss]]) -> None:
+        near = []
         for rule in self.rules.get((root.domain, root.op_type), ()):
             matcher = Matcher(rule, root)
             for match in matcher.matches():
@@ -127,7 +128,9 @@ class _Rewriter:
                     self.commit(rule, root, consumed, new)
                     return
             if miss := matcher.near_miss():
-                misses.append((rule, miss))
+                near.append((rule, miss))
+        # Beside a rule whose whole pattern is here, those that fit only in part would be noise.
+        misses += [(rule, miss) for rule, miss in near if miss.progress[0]] or near
 
     def consumed_nodes(self, rule: Rule, match: Match, root: ir.Node) -> list[ir.Node]:
         """The matched nodes that the replacement makes needless. Nothing else may depend on them."""

@@ -365,6 +365,19 @@ def test_backward_uses_the_dropout_mask_of_forward(spelled_out):
     assert fused(ortmodule.explain(net)) == set()
 
 
+def test_every_size_may_be_symbolic():
+    class Both(nn.Module):
+        def forward(self, q, k):
+            return F.scaled_dot_product_attention(q, k, k) + (k @ q.mT / q.shape[-1] ** 0.5).softmax(-1) @ q
+
+    net = ortmodule.ORTModule(Both())
+    for shape in (2, 3, 4, 5), (3, 4, 6, 7), (5, 2, 9, 3):
+        inputs = [torch.randn(shape, requires_grad=True) for _ in range(2)]
+        results = net(*inputs), net.module(*inputs)
+        torch.testing.assert_close(*([y, *torch.autograd.grad(probe_loss(y), inputs)] for y in results))
+    assert ortmodule.explain(net).rewrites.count("attention") == 4
+
+
 def test_second_derivatives(wrap):
     def run(net):
         gradients = torch.autograd.grad(probe_loss(net(*batch(5))), (net.qkv, net.bias), create_graph=True)
