@@ -8,6 +8,7 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.values import inputs_of, operator_of
 from ortmodule.settings import Settings
+from ortmodule.skipping.products import skip_zero_rows
 
 # Operators that only steer gradients, and the first of the inputs that they pass on.
 _MARKERS = {"StopGradient": 0, "After": 0, "CustomGradient": 0, "Assign": 1, "Overwrite": 1}
@@ -19,6 +20,7 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
     clean_up(graph)
     fold_neighbours(graph)
     fuse(graph)
+    skip_zero_rows(graph)
 
 
 def drop_markers(graph: ir.Graph) -> None:

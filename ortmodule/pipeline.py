@@ -18,6 +18,7 @@ from ortmodule.recompute import choose_saved_values
 from ortmodule.report import Record
 from ortmodule.saving import GraphSaver
 from ortmodule.settings import Settings
+from ortmodule.skipping.causes import mark_zero_rows
 from ortmodule.user_rules import apply_user_rules
 
 
@@ -51,6 +52,7 @@ def build_step(
         reached = differentiate(graph, exported.trainable)
         clean_up(graph)
         save("optimized", graph, hidden_outputs=results)
+        mark_zero_rows(graph, settings)
         recast_weights_in_backward(graph)
         choose_saved_values(graph)
         del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output

@@ -14,6 +14,7 @@ from ortmodule.fallback import Cause
 from ortmodule.graph.values import operator_of
 from ortmodule.operators.aten import ATEN
 from ortmodule.saving import to_proto
+from ortmodule.skipping import tally
 
 WIDTH = 100
 MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
@@ -36,7 +37,8 @@ class Report:
 
     `graphs`: each graph after the rules and before kernel fusion. `rewrites`: the name of a rule for each time that it
     fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
-    `(operator, implementation)` runs in a step. `programs`: the Python that runs.
+    `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
+    multiplications `asked` so far of the matrix products that can skip rows, and how many of them were `skipped`.
     """
 
     def __init__(self, title: str, record: Record) -> None:
@@ -48,6 +50,7 @@ class Report:
         programs = [program for _, plan in self._plans for program in plan.programs]
         self.programs = [program.source for program in programs]
         self.kernels = collections.Counter(kernel for program in programs for kernel in program.kernels or ())
+        self.skipped = tally.total(node for program in programs for node in program.graph)
 
     @functools.cached_property
     def graphs(self) -> list[onnx.ModelProto]:
@@ -66,6 +69,7 @@ class Report:
                 *_counted("Rewrites", self.rewrites),
                 *_counted("Kernels", kernels),
                 *_counted("ATen nodes", aten),
+                *_listed("Skipped", [str(self.skipped)] if self.skipped.asked else []),
                 *(_listed("Near misses", self.near_misses) if self.near_misses else []),
                 *_listed("Graph breaks", self.graph_breaks),
                 *_listed("Fallbacks", self.fallbacks),

@@ -79,6 +79,11 @@ class Settings:
         boolean,
         "The same for Triton attention, which wins if both are 1. With both at 0, attention is not fused.",
     )
+    enable_compute_optimizer: bool = setting(
+        True, boolean, "Skip the rows whose result is zero or is never read. 0 also turns off the next two."
+    )
+    enable_label_sparse_optimizer: bool = setting(True, boolean, "Skip the rows of ignored labels.")
+    enable_embedding_sparse_optimizer: bool = setting(True, boolean, "Skip padding and other rows that nothing reads.")
     log_level: LogLevel = setting(
         LogLevel.WARNING,
         member_of(LogLevel),

@@ -70,9 +70,11 @@ kernel("MatMul")(torch.matmul)
 @binder("ortmodule::Product")
 def _bind_product(node: ir.Node) -> Call:
     """`a @ b + addend`, of operands that are transposed as the attributes say and cast to `precision`."""
+    return Call(prepare(**product_options(node)), [Wants.TENSOR] * 3)
+
+
+def product_options(node: ir.Node) -> dict[str, Any]:
     attributes, (result,), addend = attributes_of(node), node.outputs, node.inputs[2]
-    transpose_a, transpose_b = bool(attributes["transA"]), bool(attributes["transB"])
-    dtype, out_dtype = TORCH_DTYPES[attributes["precision"]], TORCH_DTYPES[dtype_of(result)]
     is_running_sum = (
         addend is not None
         and operator_of(addend.producer()) == operator_of(node)
@@ -80,7 +82,13 @@ def _bind_product(node: ir.Node) -> Call:
         and len(addend.uses()) == 1
         and not addend.is_graph_output()
     )
-    return Call(prepare(transpose_a, transpose_b, dtype, out_dtype, in_place=is_running_sum), [Wants.TENSOR] * 3)
+    return {
+        "transpose_a": bool(attributes["transA"]),
+        "transpose_b": bool(attributes["transB"]),
+        "dtype": TORCH_DTYPES[attributes["precision"]],
+        "out_dtype": TORCH_DTYPES[dtype_of(result)],
+        "in_place": is_running_sum,
+    }
 
 
 @gradient("MatMul")
