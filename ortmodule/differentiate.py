@@ -25,7 +25,8 @@ def differentiate(graph: ir.Graph, trainable: Sequence[bool]) -> list[int]:
     """Append backward, and its results to the graph's outputs. Gives the index of the input that each belongs to."""
     g, results = Builder(graph), list(graph.outputs)
     for symbol in symbols_in(graph):  # read in forward, so that backward keeps no tensor for the sake of its size
-        g.size(ir.SymbolicDim(symbol))
+        if reader := g.size(ir.SymbolicDim(symbol)).producer():
+            reader.metadata_props["effect"] = "size"  # a later pass may need it
     forward = list(graph)
     _mark_requires_grad(graph, trainable)
 

@@ -65,6 +65,9 @@ class ORTModule(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore, (self._ortmodule_inner, *self._ortmodule_arguments)
 
+    def __copy__(self) -> Any:
+        return restore(copy.copy(self._ortmodule_inner), *self._ortmodule_arguments)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         inner = copy.deepcopy(self._ortmodule_inner, memo)
         return memo[id(self)] if id(self) in memo else restore(inner, *self._ortmodule_arguments)
@@ -112,9 +115,10 @@ class _Forward:
     def __init__(self, original: Callable[..., Any]) -> None:
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             inner = self._ortmodule_inner
-            if torch.compiler.is_dynamo_compiling():  # an outer wrapper, or torch.compile, captures this module itself
-                return inner.forward(*args, **kwargs)
-            return self._ortmodule_session.run(inner, inner.forward, args, kwargs)
+            # A parametrization of the wrapper itself puts its properties on the wrapper's class alone.
+            own = "parametrizations" in inner._modules and "forward" not in vars(inner)
+            target = types.MethodType(type(inner).forward, self) if own else inner.forward
+            return self._ortmodule_session.run(inner, target, args, kwargs)
 
         # Not functools.wraps: accelerate follows `__wrapped__`, and would run the module in eager.
         forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
@@ -125,7 +129,11 @@ class _Forward:
         if wrapper is None:
             return self.function
         patch = wrapper._ortmodule_patch
-        return types.MethodType(self.function, wrapper) if patch is None else patch
+        if patch is not None:
+            return patch
+        if torch.compiler.is_dynamo_compiling():  # an outer wrapper, or torch.compile, takes the module into its graph
+            return wrapper._ortmodule_inner.forward
+        return types.MethodType(self.function, wrapper)
 
     def __set__(self, wrapper: Any, value: Any) -> None:
         object.__setattr__(wrapper, "_ortmodule_patch", value)

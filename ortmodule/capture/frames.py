@@ -8,23 +8,28 @@ only while a frame compiles.
 import collections
 import contextlib
 import inspect
+import itertools
 import logging
 import sys
+import threading
 import traceback
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import config, convert_frame, exc, pgo, trace_rules, utils
+from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.autograd.function import FunctionCtx
 from torch.nn.modules import module as nn_module
 
 from ortmodule.capture.audit import Audit, under_a_mode
+from ortmodule.capture.breaks import extra_graph_breaks
 from ortmodule.fallback import Cause, users_line
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
@@ -50,9 +55,13 @@ _SUPPORTED_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasat
 _GLOBAL_HOOKS = [
     getattr(nn_module, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
+# Newer versions of torch count each region's cache entries apart, so that ours do not use up torch.compile's limit.
+_REGIONS = getattr(eval_frame, "_next_isolate_recompiles_id", itertools.count())
+_set_region = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", int)
 _OURS = str(Path(__file__).parents[1])
 _TORCH_MODULES = str(Path(nn_module.__file__).parent)
 _RUN_EAGERLY = ConvertFrameReturn(apply_to_code=False)
+_RUN_ALL_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _NEVER_TRACE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
@@ -67,49 +76,65 @@ def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _private_copy(function: Any) -> Any:
+    """Dynamo keeps its cache, counts and verdicts on the code object. These are then the wrapper's, and die with it."""
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 class FrontEnd:
     def __init__(self, client: Client, retry: bool) -> None:
         self._retry = retry
         # Dynamo tells cache entries apart by their callback, and does not guard on global module hooks.
         self._callbacks: dict[Any, _Callback] = collections.defaultdict(lambda: _Callback(client))
+        self._call = _private_copy(_call)
+        self._entries: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._region = next(_REGIONS)
 
     def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
         callback = self._callbacks[any(_GLOBAL_HOOKS) and tuple(key for hooks in _GLOBAL_HOOKS for key in hooks)]
-        direct = callback.can_start_at(forward)
-        previous = set_eval_frame(callback)  # type: ignore[arg-type]
+        entry = self._entry_for(forward.__func__) if type(forward) is types.MethodType else None
+        region, previous = _set_region(self._region), set_eval_frame(callback)  # type: ignore[arg-type]
         try:
-            result = forward(*args, **kwargs) if direct else _call(forward, args, kwargs)
+            result = entry(forward.__self__, *args, **kwargs) if entry else self._call(forward, args, kwargs)
         except BaseException:
             set_eval_frame(None)
             callback.forget_failures()  # eager raised too, so the input was at fault
             raise
         else:
             set_eval_frame(None)
-            if callback.unsettled:
+            if callback.call.unsettled:
                 callback.settle(self._retry)
             return result
         finally:
+            _set_region(region)
             set_eval_frame(previous)
+
+    def _entry_for(self, function: Any) -> Any:
+        """None where Dynamo would inline the function but not start in it, as for torch's own modules."""
+        if function not in self._entries:
+            can_start = type(function) is types.FunctionType and not trace_rules.check(function.__code__)
+            self._entries[function] = _private_copy(function) if can_start else None
+        return self._entries[function]
+
+
+class _Call(threading.local):
+    def __init__(self, uncompiled: Container[types.CodeType]) -> None:
+        self.unsettled: list[types.CodeType] = []  # the functions that first ran uncompiled in this call
+        self.audit = Audit(uncompiled)
 
 
 class _Callback:
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.unsettled: list[types.CodeType] = []  # the frames that first ran uncompiled in this call
         self._eager: dict[types.CodeType, tuple[Cause | None, bool]] = {}  # why, and whether that is a fallback
-        self._audit = Audit(self._eager)
+        self.call = _Call(self._eager)
         self._compilations: collections.Counter[types.CodeType] = collections.Counter()
         self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
-        self._starts: dict[Any, bool] = {}
         self._convert = convert_frame.convert_frame_assert(client.compile, one_graph=False)
         self._filter = convert_frame.CatchErrorsWrapper(self._compile, Hooks())  # type: ignore[arg-type]
-
-    def can_start_at(self, forward: Any) -> bool:
-        """Dynamo inlines torch's own modules, but does not start in them."""
-        code = getattr(forward, "__code__", None)
-        if code not in self._starts:
-            self._starts[code] = code is not None and not trace_rules.check(code)
-        return self._starts[code]
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code = frame.f_code
@@ -118,15 +143,17 @@ class _Callback:
             if cause and is_fallback:
                 self.client.note_fallback(cause)
             return _RUN_EAGERLY
-        if code.co_filename.startswith(_OURS) and code is not _call.__code__:
+        if code.co_filename.startswith(_OURS) and code != _call.__code__:
             return _NEVER_TRACE
-        with convert_frame.compile_lock, config.patch(_SUPPORTED_SETTINGS), self._audit.paused():
-            if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES) and not under_a_mode():
-                result = self._compile(frame, cache_entry, Hooks(), frame_state)
+        if code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
+            return _RUN_ALL_EAGERLY  # an autograd.Function that ended the graph is part of that break
+        with convert_frame.compile_lock, config.patch(_SUPPORTED_SETTINGS), self.call.audit.paused():
+            if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES):
+                result = _RUN_EAGERLY if under_a_mode() else self._compile(frame, cache_entry, Hooks(), frame_state)
             else:
                 result = self._filter(frame, cache_entry, frame_state)
-        if self.unsettled:
-            self._audit.start()
+        if code in self.call.unsettled:
+            self.call.audit.start()
         return result
 
     def _compile(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int = 0) -> Any:
@@ -137,7 +164,7 @@ class _Callback:
             return self._run_eagerly(code, Cause(reason, here), is_fallback=True)
         seen = len(utils.graph_break_reasons)
         try:
-            with self.client.capturing(), self._private_state():
+            with self.client.capturing(), self._private_state(), extra_graph_breaks():
                 result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -156,21 +183,22 @@ class _Callback:
     def _run_eagerly(self, code: types.CodeType, cause: Cause | None, is_fallback: bool) -> ConvertFrameReturn:
         self._eager[code] = cause, is_fallback
         if cause:
-            self.unsettled.append(code)
+            self.call.unsettled.append(code)
         return _RUN_EAGERLY
 
     def forget_failures(self) -> None:
-        self._audit.stop()
-        while self.unsettled:
-            self._eager.pop(self.unsettled.pop(), None)
+        self.call.audit.stop()
+        while self.call.unsettled:
+            self._eager.pop(self.call.unsettled.pop(), None)
 
     def settle(self, retry: bool) -> None:
         """The call has succeeded. An uncompiled frame that only called others is a graph break, not a fallback."""
-        computing = self._audit.stop()
-        while self.unsettled:
-            code = self.unsettled.pop(0)
-            cause, is_fallback = self._eager[code]
-            assert cause is not None
+        computing = self.call.audit.stop()
+        while self.call.unsettled:
+            code = self.call.unsettled.pop(0)
+            cause, is_fallback = self._eager.get(code, (None, False))
+            if cause is None:  # another thread has forgotten it
+                continue
             if not is_fallback and not code.co_flags & inspect.CO_GENERATOR:
                 self.client.note_graph_break(cause)
             if is_fallback or code in computing:

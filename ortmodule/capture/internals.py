@@ -96,12 +96,14 @@ def written_arguments(op: Any, arguments: Sequence[Any]) -> list[int]:
 @functools.cache
 def out_of_place(op: Any) -> Any:
     """`add.Tensor` for `add_.Tensor`, if there is one with the same arguments."""
-    name, overload = name_of(op)
-    try:
-        twin = find_operator(name[:-1], overload) if name.endswith("_") else None
-    except AttributeError:
-        return None
-    return twin if twin is not None and argument_names(twin) == argument_names(op) else None
+    name, _ = name_of(op)
+    packet = getattr(torch.ops.aten, name[6:-1], None) if name.startswith("aten::") and name.endswith("_") else None
+    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+
+
+def _parameters(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
 @functools.cache

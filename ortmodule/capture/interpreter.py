@@ -112,8 +112,6 @@ class Interpreter(fx.Interpreter):
 
     def autograd_function(self, forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **options: Any) -> Any:
         recorder, tracer = self.recorder, self.tracer
-        if options.get("dirty_idx"):
-            raise NotImplementedError("an autograd.Function changes its input in place")
         inputs = [tracer.read(x) if isinstance(x, Tensor) else None for x in args]
         with torch.no_grad():
             output, saved = Interpreter(forward, tracer, compares=False).run(*args)

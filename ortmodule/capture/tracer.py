@@ -108,6 +108,8 @@ class Tracer(TorchDispatchMode):
     def _change_view(self, op: Any, tensor: Tensor, values: list[Any]) -> None:
         """After `t_` or `unsqueeze_`, a tensor is a view of what it was."""
         twin, old = internals.out_of_place(op), self.alias_of(tensor)
+        if twin is aten.detach.default and old.value not in self.recorder.differentiable:
+            return
         if twin not in TRANSLATIONS or twin is aten.detach.default or old.value.is_graph_input():
             raise NotImplementedError(f"{op} changes a tensor's shape or memory in place")
         types: list[Type] = [self.recorder.symbols.type_of(tensor)]

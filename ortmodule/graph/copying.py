@@ -14,6 +14,13 @@ def copy_value(value: ir.Value, name: str | None) -> ir.Value:
     return copy
 
 
+def _copy_attribute(attribute: ir.Attr) -> ir.Attr:
+    if attribute.type != ir.AttributeType.GRAPH:
+        return attribute
+    body = attribute.as_graph()
+    return ir.AttrGraph(attribute.name, extract(body.name or "body", list(body), body.inputs, body.outputs))
+
+
 def copy_nodes(g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.Value], keep_names: bool) -> None:
     """Add copies of `nodes`, which read `copies[v]` for each `v` that has one. Their outputs join `copies`."""
 
@@ -28,7 +35,7 @@ def copy_nodes(g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.V
             node.domain,
             node.op_type,
             [stand_in(value) for value in node.inputs],
-            node.attributes.values(),
+            [_copy_attribute(attribute) for attribute in node.attributes.values()],
             outputs=outputs,
             metadata_props=dict(node.metadata_props),
         )
