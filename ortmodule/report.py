@@ -3,13 +3,14 @@
 import collections
 import functools
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
 
 from ortmodule.executor.plan import Plan
+from ortmodule.executor.profiling import Profile, now
 from ortmodule.fallback import Cause
 from ortmodule.graph.values import operator_of
 from ortmodule.operators.aten import ATEN
@@ -55,6 +56,21 @@ class Report:
     @functools.cached_property
     def graphs(self) -> list[onnx.ModelProto]:
         return [to_proto(plan.graph) for _, plan in self._plans]
+
+    def profile(self, step: Callable[[], object]) -> Profile:
+        """Call `step`, which should run the model forward and backward, and time each kernel of these graphs."""
+        profile, start = Profile(), now()
+        try:
+            for _, plan in self._plans:
+                plan.profile = profile
+            step()
+        finally:
+            for _, plan in self._plans:
+                plan.profile = None
+        profile.seconds = now() - start
+        if not profile.entries:
+            raise RuntimeError("the step ran none of this report's graphs: run it once, then call explain again")
+        return profile
 
     def __str__(self) -> str:
         if not (self._plans or self.fallbacks or self.graph_breaks):

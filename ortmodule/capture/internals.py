@@ -14,6 +14,7 @@ from ortmodule.capture.audit import Audit
 leaves = _pytree.tree_leaves
 unobserved = Audit.paused
 without_autocast = torch._C._DisableAutocast
+is_profiling = torch._C._autograd._profiler_enabled
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -37,6 +38,10 @@ def active_transform() -> str | None:
 def is_batched(gradient: Tensor) -> bool:
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(gradient) or functorch.is_functorch_wrapped_tensor(gradient)
+
+
+def is_view_of(x: Tensor, y: Tensor) -> bool:
+    return x._base is not None and x._base is (y if y._base is None else y._base)
 
 
 def versions_of(inputs: Sequence[Any]) -> list[int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graph_transformers.passes import has_effect, remove_dead_nodes
 from ortmodule.capture import internals
+from ortmodule.executor.profiling import Profile, watched
 from ortmodule.executor.program import Program, emit, place_on_host
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import ancestors, extract
@@ -32,6 +33,7 @@ class Plan:
         self.values = {name_of(v): v for v in [*graph.inputs, *(v for node in graph for v in node.outputs)]}
         self.yield_position = next((i for i, n in enumerate(self.nodes) if operator_of(n) == YIELD), len(self.nodes))
         self.programs: list[Program] = []
+        self.profile: Profile | None = None  # while a step is being timed
         self._ranges: dict[Any, Range] = {}
         self._lock = threading.RLock()
 
@@ -149,14 +151,15 @@ class PartialGraphExecutionState:
 
     def run(self, part: Range) -> None:
         """Run a range. It takes its feeds from the live values, frees each after its last use, and adds its fetches."""
-        program = part.program
+        program, profile = part.program, self.plan.profile
+        run = watched(program, profile) if profile or internals.is_profiling() else program.run
         with internals.without_autocast():
             if program.kernels is None:
                 with internals.unobserved(), choice.recording() as used:
-                    program.run(self.values, self.plan.stop)
+                    run(self.values, self.plan.stop)
                 program.kernels = used
             else:
-                program.run(self.values, self.plan.stop)
+                run(self.values, self.plan.stop)
         self.position = max(self.position, part.end)
 
     def run_to(self, fetches: Sequence[str], device: torch.device | str | None = None) -> list[Any]:

@@ -52,6 +52,7 @@ class Program:
     source: str
     namespace: dict[str, Any]
     run: Callable[[dict[str, Any], list[Any]], None]
+    calls: dict[str, ir.Node]  # the kernels in `namespace`, each with the first node that calls it
     kernels: list[tuple[str, str]] | None = field(default=None)  # (operator, candidate), as chosen in the first run
 
 
@@ -93,7 +94,7 @@ def emit(
     source = "\n    ".join([f"def {name}(values, stop):", *writer.lines, "return"]) + "\n"
     file = f"<ortmodule {name} {next(_numbers)}>"
     exec(compile(source, file, "exec"), writer.namespace)
-    program = Program(name, graph, source, writer.namespace, writer.namespace[name])
+    program = Program(name, graph, source, writer.namespace, writer.namespace[name], writer.calls)
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
     weakref.finalize(program, linecache.cache.pop, file, None)
     return program
@@ -117,6 +118,7 @@ class _Writer:
         self.fast = fast
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"terminate": _terminate}
+        self.calls: dict[str, ir.Node] = {}
         self._names: dict[Any, str] = {}
         self._variables: dict[ir.Value, str] = {}
         self._uses = collections.Counter([*(value for node in graph for value in inputs_of(node)), *graph.outputs])
@@ -140,6 +142,8 @@ class _Writer:
         arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
         label = f"host_{node.op_type}" if on_host else getattr(call.function, "__name__", node.op_type)
         statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
+        if not on_host:
+            self.calls.setdefault(self._global(call.function, label), node)
         if node.outputs:
             statement = f"{', '.join(map(self.variable, node.outputs))} = {statement}"
         if call.is_view:
