@@ -60,7 +60,8 @@ def test_winograd(name, dtype, monkeypatch):
 
 @pytest.mark.parametrize("name", ["aten", "aten_channels_first"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_strided_dilated_and_grouped_convolution(name, dtype):
+def test_strided_dilated_and_grouped_convolution(name, dtype, monkeypatch):
+    monkeypatch.setattr(filters, "_LARGE_WEIGHT", 0)
     geometry = Geometry((2, 1), (1, 2), (1, 2), groups=2)
     image, weight = torch.randn(2, 32, 9, 8).to(dtype), torch.randn(32, 16, 3, 3)
     assert winograd.refusal(image, weight, None, geometry)

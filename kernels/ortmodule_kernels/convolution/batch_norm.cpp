@@ -23,8 +23,8 @@ struct Problem {
   double* sums(int thread) const { return scratch + thread * 2 * (channels + 64); }
 
   template <class Body>
-  void for_channels(Body body) const {
-    i64 c = 0;
+  __attribute__((always_inline)) void for_channels(Body body) const {
+    i64 c = 0, channels = this->channels;
     for (; c + LANES <= channels; c += LANES) body(c, LANES);
     if (c < channels) body(c, channels - c);
   }
@@ -33,7 +33,7 @@ struct Problem {
   template <class Body>
   void sum_rows(Body body) const {
     int team = 1;
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) firstprivate(body)  // a copy that no store can alias
     {
       if (!omp_get_thread_num()) team = omp_get_num_threads();
       double* own = sums(omp_get_thread_num());
@@ -53,7 +53,7 @@ struct Problem {
   template <class Body>
   void for_vectors(Body body) const {
     constexpr i64 RUN = 256;
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) firstprivate(body)
     {
       i64 begin = rows * omp_get_thread_num() / omp_get_num_threads();
       for (i64 end = rows * (omp_get_thread_num() + 1) / omp_get_num_threads(); end > begin; end -= RUN)
@@ -69,7 +69,8 @@ extern "C" void forward(const Problem* given, double epsilon, const float* bias,
   if (p.training) {
     p.sum_rows([=](i64 first, i64 end, i64 c, int lanes, vdouble& sum, vdouble& squares) {
       vfloat shift = load(p.x + first * p.channels + c, lanes), linear = {}, square = {};  // a large mean cancels
-      for (i64 row = first + 1; row < end; row++) {
+      for (i64 row = first; row < end; row++) {
+        __builtin_prefetch(p.x + (row + BLOCK) * p.channels + c, 0, 2);
         vfloat near = load(p.x + row * p.channels + c, lanes) - shift;
         linear += near, square += near * near;
       }
@@ -99,8 +100,10 @@ extern "C" void backward(const Problem* given, double epsilon, const Element* gr
     return p.relu ? (load(y + at, lanes) <= 0.f ? vfloat{} : load(grad + at, lanes)) : load(grad + at, lanes);
   };
   p.sum_rows([=](i64 first, i64 end, i64 c, int lanes, vdouble& sum, vdouble& products) {
+    const Element* read[] = {p.x, grad, p.relu ? y : grad};
     vfloat mean = load(p.mean + c, lanes), linear = {}, product = {};
     for (i64 at = first * p.channels + c; at < end * p.channels; at += p.channels) {
+      for (auto* matrix : read) __builtin_prefetch(matrix + at + BLOCK * p.channels, 0, 2);
       vfloat g = before_relu(at, lanes);
       linear += g, product += g * (load(p.x + at, lanes) - mean);
     }

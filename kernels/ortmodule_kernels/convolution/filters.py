@@ -15,6 +15,7 @@ from . import winograd
 from .layout import Geometry, channels_last
 
 _SAMPLE_MULTIPLICATIONS = 1 << 30  # larger batches are timed on their first images
+_LARGE_WEIGHT = 1 << 18
 
 
 def _arranged(image: Tensor, layout: torch.memory_format) -> Tensor:
@@ -57,6 +58,12 @@ def _sample(image: Tensor, weight: Tensor, third: Tensor | None, geometry: Geome
     return (image[:count], weight, third if third is None or third.dim() == 1 else third[:count], geometry), {}
 
 
+def _channels_first_refusal(*arguments: Any) -> str | None:
+    """It can win only where oneDNN reorders large channels-last weights slowly; elsewhere it would just cost a trial."""
+    _, weight, *_ = arguments
+    return None if weight.numel() >= _LARGE_WEIGHT and winograd.refusal(*arguments) else "not worth timing"
+
+
 def _choice(name: str, direct: Callable[..., Tensor], fast: Callable[..., Tensor | None], *sides: int) -> Choice:
     """The operator takes an image, a weight, then a bias or the result's gradient, and the geometry."""
     reference = functools.partial(direct, torch.channels_last)
@@ -68,7 +75,7 @@ def _choice(name: str, direct: Callable[..., Tensor], fast: Callable[..., Tensor
     operator = Choice(name, reference, _size_class, _sample)
     for side in sides:
         operator.candidate(f"winograd{side}", winograd.refusal)(functools.partial(by_winograd, side))
-    operator.candidate("aten_channels_first")(functools.partial(direct, torch.contiguous_format))
+    operator.candidate("aten_channels_first", _channels_first_refusal)(functools.partial(direct, torch.contiguous_format))
     return operator
 
 
