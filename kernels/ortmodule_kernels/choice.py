@@ -27,9 +27,10 @@ from . import cache, toolchain
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _log = logging.getLogger("ortmodule.kernels")
 
-TIMING_SECONDS = 0.02  # for one size class; a round that has begun is finished
+TIMING_SECONDS = 0.02  # for one size class, unless the first few rounds take longer
 _MAX_ROUNDS = 7
-_CLEAR_WIN = 0.93  # a later candidate must beat an earlier one by more than timing noise
+_ROUNDS_FOR_AN_UPSET = 4
+_CLEAR_WIN = 0.85  # the first candidate must be beaten by more than timing noise
 _HOPELESS = 2.0
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -174,20 +175,25 @@ class _Trial:
         return False
 
     def fastest_first(self, candidates: list[Candidate]) -> list[Candidate]:
+        def score(candidate: Candidate) -> float:
+            return self.seconds[candidate.name] * (1 if candidate is favourite else 1 / _CLEAR_WIN)
+
         deadline = time.perf_counter() + TIMING_SECONDS
         # A first run may include compiling, so each candidate gets a second, unless it is the reference and far behind.
         *racing, reference = candidates
-        best = min(self.seconds.values())
+        favourite, best = candidates[0], min(self.seconds[candidate.name] for candidate in candidates)
         if self.seconds[reference.name] < max(TIMING_SECONDS, best * _HOPELESS):
             racing.append(reference)
-        for _ in range(_MAX_ROUNDS if len(candidates) > 1 else 0):
+        for rounds in range(1, _MAX_ROUNDS + 1 if len(candidates) > 1 else 0):
             for candidate in racing:
                 self._run(candidate)
-            best = min(self.seconds[candidate.name] for candidate in candidates)
-            racing = [candidate for candidate in racing if self.seconds[candidate.name] < best * _HOPELESS]
-            if len(racing) < 2 or time.perf_counter() > deadline:
+            leader = min(candidates, key=score)
+            racing = [c for c in racing if score(c) < score(leader) * _HOPELESS]
+            if leader is not favourite and rounds < _ROUNDS_FOR_AN_UPSET:  # a verdict lasts, and one hiccup is common
+                racing = [favourite, *(c for c in racing if c is not favourite)]
+            elif len(racing) < 2 or time.perf_counter() > deadline:
                 break
-        return sorted(candidates, key=lambda c: self.seconds[c.name] / _CLEAR_WIN ** candidates.index(c))
+        return sorted(candidates, key=score)
 
     def _run(self, candidate: Candidate) -> Any:
         self._wait_for_gpus()

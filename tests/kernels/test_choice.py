@@ -60,6 +60,12 @@ def test_the_fastest_wins_and_a_tie_goes_to_the_first(bench, costs, winner):
     assert used == [("double", winner)]
 
 
+def test_a_hiccup_does_not_cost_the_first_candidate_its_place(bench):
+    delays = [1.0, 1.0]
+    operator = bench.operator(a=(1e-4, lambda x: bench.costing("hiccup", delays.pop() if delays else 0)(x)), b=5e-4)
+    assert operator.select(X).name == "a"
+
+
 @pytest.mark.parametrize(
     "broken",
     [
