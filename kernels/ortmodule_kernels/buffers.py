@@ -7,12 +7,13 @@ only when that storage dies. Like one from `torch.from_numpy`, the storage canno
 
 import bisect
 import contextlib
+import functools
 import math
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -31,6 +32,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str =
         if block is not None:
             return torch.frombuffer(block, dtype=dtype).resize_(shape)  # `view` would make it a view for autograd
     return torch.empty(size=shape, dtype=dtype, device=device)
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """`empty` on the CPU with its arguments settled, which matters for small tensors."""
+    if math.prod(shape) * dtype.itemsize >= MIN_BYTES:
+        return functools.partial(empty, shape, dtype)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
 
 
 def release() -> None:

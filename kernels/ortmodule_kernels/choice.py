@@ -102,6 +102,10 @@ class Choice:
                 return candidate
         return self.reference
 
+    def shortcut(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """What to call in place of this operator for arguments like these, as long as `circumstances()` stay."""
+        return self if _recordings else self.select(*args, **kwargs).run
+
     def _rank(self, key: tuple[Hashable, int, bool], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
         """The right candidates, best first. Empty, and decided by a later call, if these arguments cannot tell."""
         willing = [candidate for candidate in self.candidates if candidate.accepts(*args, **kwargs) is None]
@@ -139,6 +143,11 @@ def recording() -> Iterator[list[tuple[str, str]]]:
         yield used
     finally:
         _recordings[:] = [other for other in _recordings if other is not used]
+
+
+def circumstances() -> Hashable:
+    """Whatever a call depends on besides its arguments."""
+    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), not _recordings
 
 
 def bucket(size: int) -> int:

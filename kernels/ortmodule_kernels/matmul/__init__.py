@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..choice import Choice
+from .. import choice
 from . import native
 from .problem import Problem
 
@@ -34,29 +34,42 @@ def matmul(
     `dtype` casts both operands first, and `out_dtype` casts the result; a kernel may leave out the rounding to `dtype`
     between the sum and that cast. `out` receives the result, and may be `bias` itself but overlap nothing else.
     """
-    problem = _problem(
-        a.device,
-        transpose_a,
-        transpose_b,
-        dtype,
-        out_dtype,
-        *(a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype),
-        *(_ABSENT if bias is None else (bias.shape, bias.stride(), bias.dtype)),
-        *(_ABSENT if out is None else (out.shape, out.stride(), out.dtype)),
-    )
-    return product(problem, a, b, bias, out)
+    return product(_describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype), a, b, bias, out)
 
 
 def prepare(
     transpose_a: bool, transpose_b: bool, dtype: torch.dtype, out_dtype: torch.dtype, in_place: bool = False
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """`matmul` for one place in a program. With `in_place` the bias receives the result."""
-    options = {"transpose_a": transpose_a, "transpose_b": transpose_b, "dtype": dtype, "out_dtype": out_dtype}
+    """`matmul` for one place in a program, on one device. With `in_place` the bias receives the result.
+
+    A call like the last one goes straight to its kernel, which halves the cost of a tiny product.
+    """
+    last: tuple[Any, Any, Any] = None, None, None
 
     def multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul(a, b, bias, out=bias if in_place else None, **options)  # type: ignore[arg-type]
+        nonlocal last
+        out = bias if in_place else None
+        addend = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
+        signature = a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, addend, choice.circumstances()
+        known, problem, run = last
+        if signature == known:
+            return run(problem, a, b, bias, out)
+        problem = _describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype)
+        result = product(problem, a, b, bias, out)
+        last = signature, problem, product.shortcut(problem, a, b, bias, out)
+        return result
 
     return multiply
+
+
+def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *options: Any) -> Problem:
+    return _problem(
+        a.device,
+        *options,
+        *(a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype),
+        *(_ABSENT if bias is None else (bias.shape, bias.stride(), bias.dtype)),
+        *(_ABSENT if out is None else (out.shape, out.stride(), out.dtype)),
+    )
 
 
 def _factors(problem: Problem, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +119,7 @@ def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...],
     return (small, a, b, bias, None), {}
 
 
-product = Choice("matmul", _aten, lambda problem, *tensors: problem.size_class, _sample)
+product = choice.Choice("matmul", _aten, lambda problem, *tensors: problem.size_class, _sample)
 product.candidate("cpp", native.refusal)(native.run)
 
 

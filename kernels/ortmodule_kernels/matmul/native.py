@@ -33,7 +33,7 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
     if launch.bias_shape and bias is not None:
         bias = bias.expand(launch.bias_shape).contiguous()
     if out is None:
-        out = buffers.empty(problem.shape, problem.out_dtype)
+        out = launch.allocate()
     addend = None if bias is None else bias.data_ptr()
     if not _kernel(problem.dtype)(
         launch.plan, a.data_ptr(), b.data_ptr(), addend, out.data_ptr(), torch.get_num_threads()
@@ -86,6 +86,7 @@ class _Launch:
         fields = [*(size for size, _ in batch), rows, shape[-1], a.shape[-1]]
         for index, (operand, matrix_strides) in enumerate(matrices):
             fields += [*(strides[index] for _, strides in batch), *matrix_strides, operand.dtype.itemsize]
+        self.allocate = buffers.allocator(shape, problem.out_dtype)
         self.plan = (ctypes.c_int64 * len(fields))(*fields)
 
 
