@@ -14,6 +14,7 @@ from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
 from ortmodule.operators.attention import fuse_attention
 from ortmodule.operators.random import seed_dropouts
+from ortmodule.precompile import start_compiling
 from ortmodule.recompute import choose_saved_values
 from ortmodule.report import Record
 from ortmodule.saving import GraphSaver
@@ -33,6 +34,7 @@ def build_step(
         drop_markers(graph)
     clean_up(graph)
     save("post_processed", graph)
+    start_compiling(graph, trains)
 
     show("applying rules")
     graph, by_user = apply_user_rules(graph, settings.rules, title)

@@ -118,7 +118,7 @@ class Choice:
         if stored := cache.read(entry):
             names = json.loads(stored)
         else:
-            with torch.random.fork_rng(gpus), torch.no_grad():
+            with torch.random.fork_rng(gpus), torch.no_grad(), _unrecorded():
                 if self.sample:
                     args, kwargs = self.sample(*args, **kwargs)
                 trial = _Trial(self.name, args, kwargs, gpus)
@@ -143,6 +143,15 @@ def recording() -> Iterator[list[tuple[str, str]]]:
         yield used
     finally:
         _recordings[:] = [other for other in _recordings if other is not used]
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """A candidate on trial may call other operators."""
+    lengths = [(used, len(used)) for used in _recordings]
+    yield
+    for used, length in lengths:
+        del used[length:]
 
 
 def circumstances() -> Hashable:

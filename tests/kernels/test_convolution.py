@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional
 
 from kernel_trials import AVX2, PORTABLE, built_for, run_candidate, x86_only
-from ortmodule_kernels.convolution import batch_norm, filters, max_pool, winograd
+from ortmodule_kernels.convolution import batch_norm, filters, max_pool, unfold, winograd
 from ortmodule_kernels.convolution.layout import Geometry, channels_last, is_channels_last
+from ortmodule_kernels.matmul import native
 
 F32, BF16 = torch.float32, torch.bfloat16
 TOLERANCES = {F32: 1e-5, BF16: 1e-2}
@@ -58,14 +59,40 @@ def test_winograd(name, dtype, monkeypatch):
     check_plain_convolutions(name, dtype)
 
 
-@pytest.mark.parametrize("name", ["aten", "aten_channels_first"])
+# channels in and out, taps, stride, padding, dilation
+OTHERS = [
+    (3, 20, (7, 7), (2, 2), (3, 3), (1, 1)),
+    (37, 18, (3, 3), (2, 2), (1, 1), (1, 1)),
+    (17, 5, (2, 3), (3, 1), (4, 2), (2, 3)),
+    (32, 40, (1, 1), (1, 1), (0, 0), (1, 1)),
+    (32, 40, (1, 1), (2, 2), (0, 0), (1, 1)),
+    (1, 1, (4, 5), (4, 5), (0, 0), (1, 1)),
+    (5, 7, (13, 10), (1, 1), (0, 0), (1, 1)),
+]
+
+
+@pytest.fixture(autouse=True)
+def unfold_takes_any_channels(monkeypatch):
+    monkeypatch.setattr(filters, "_SHORTEST_RUN", 0)
+
+
+def check_other_convolutions(name, dtype):
+    for inputs, outputs, taps, *geometry in OTHERS:
+        image, weight = torch.randn(5, inputs, 13, 10).to(dtype), torch.randn(outputs, inputs, *taps)
+        check_convolution(name, image, weight, Geometry(*geometry))
+
+
+@pytest.mark.parametrize("name", ["unfold", "aten"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_strided_dilated_and_grouped_convolution(name, dtype, monkeypatch):
-    monkeypatch.setattr(filters, "_LARGE_WEIGHT", 0)
-    geometry = Geometry((2, 1), (1, 2), (1, 2), groups=2)
-    image, weight = torch.randn(2, 32, 9, 8).to(dtype), torch.randn(32, 16, 3, 3)
-    assert winograd.refusal(image, weight, None, geometry)
-    check_convolution(name, image, weight, geometry)
+def test_other_windows(name, dtype, monkeypatch):
+    monkeypatch.setattr(unfold, "_CHUNK_ELEMENTS", 12_000)
+    check_other_convolutions(name, dtype)
+
+
+def test_groups_are_left_to_aten():
+    image, weight, geometry = torch.randn(2, 32, 9, 8), torch.randn(32, 16, 3, 3), Geometry((1, 1), (1, 2), (1, 1), 2)
+    assert filters.forward.select(image, weight, None, geometry).name == "aten"
+    check_convolution("aten", image, weight, geometry)
 
 
 def test_infinity_stays_in_its_own_windows():
@@ -146,7 +173,8 @@ def test_max_pool(name, dtype, window):
 @x86_only
 @pytest.mark.parametrize("target", [AVX2, PORTABLE])
 def test_narrower_vectors(target):
-    with built_for(target, winograd._kernels, batch_norm._kernels, max_pool._kernels):
+    with built_for(target, native._kernel, winograd._kernels, unfold._kernels, batch_norm._kernels, max_pool._kernels):
         check_plain_convolutions("winograd4", F32)
+        check_other_convolutions("unfold", F32)
         check_batch_norm("cpp", F32, (3, 41, 7, 9), training=True, relu=True, has_residual=True)
         check_max_pool("cpp", F32, WINDOWS[0])

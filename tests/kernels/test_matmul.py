@@ -8,7 +8,7 @@ import torch
 
 from kernel_trials import AVX2, PORTABLE, built_for, x86_only
 from ortmodule_kernels import choice
-from ortmodule_kernels.matmul import matmul, native, product
+from ortmodule_kernels.matmul import matmul, native, prepare, product
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 CANDIDATES = {candidate.name: candidate for candidate in (*product.candidates, product.reference)}
@@ -170,6 +170,16 @@ def test_what_only_aten_takes(a, b, dtype):
 def test_shapes_that_do_not_fit_raise_as_in_eager(a, b):
     with pytest.raises(RuntimeError, match=r"cannot be multiplied|must match"):
         matmul(integers(*a), integers(*b))
+
+
+def test_a_prepared_product_notices_new_strides_and_recordings():
+    multiply, a, b = prepare(False, True, F32, F32), integers(40, 40), integers(40, 40)
+    for x, bias in (a, None), (a, None), (a.T, None), (a.T, b), (a.T, b.T), (a[:9], b[0]):
+        assert_exact(multiply(x, b, bias), x @ b.T + (0 if bias is None else bias), F32)
+    with choice.recording() as used:
+        for _ in range(2):
+            multiply(a[:9], b, b[0])
+    assert len(used) == 2
 
 
 def test_the_own_kernel_passes_its_trial_even_on_zeros():

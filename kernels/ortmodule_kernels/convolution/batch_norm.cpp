@@ -1,7 +1,6 @@
 // Batch normalization of a [rows, channels] matrix, with a residual and a ReLU. Each direction reads its tensors twice:
 // once for two sums over the rows, once for the result. Define ELEMENT, the type of the matrices.
-#include "simd.h"
-#include "threads.h"
+#include "images.h"
 using namespace simd;
 
 using Element = ELEMENT;
@@ -22,13 +21,6 @@ struct Problem {
   i64 padded() const { return (channels + LANES - 1) / LANES * LANES; }
   double* sums(int thread) const { return scratch + thread * 2 * (channels + 64); }
 
-  template <class Body>
-  __attribute__((always_inline)) void for_channels(Body body) const {
-    i64 c = 0, channels = this->channels;
-    for (; c + LANES <= channels; c += LANES) body(c, LANES);
-    if (c < channels) body(c, channels - c);
-  }
-
   // body(first row, end row, channel, lanes, first sum, second sum) for each block. The totals end up in sums(0).
   template <class Body>
   void sum_rows(Body body) const {
@@ -40,7 +32,7 @@ struct Problem {
       for (i64 c = 0; c < 2 * padded(); c++) own[c] = 0;
 #pragma omp for schedule(static) nowait
       for (i64 first = 0; first < rows; first += BLOCK)
-        for_channels([&](i64 c, int lanes) __attribute__((always_inline)) {
+        for_vectors(channels, [&](i64 c, int lanes) INLINE {
           i64 end = first + BLOCK < rows ? first + BLOCK : rows;
           body(first, end, c, lanes, *(vdouble*)(own + c), *(vdouble*)(own + padded() + c));
         });
@@ -51,14 +43,14 @@ struct Problem {
 
   // body(element, channel, lanes) for each vector. Last rows first: those are still in the cache from the sums.
   template <class Body>
-  void for_vectors(Body body) const {
+  void for_elements(Body body) const {
     constexpr i64 RUN = 256;
 #pragma omp parallel num_threads(threads) firstprivate(body)
     {
       i64 begin = rows * omp_get_thread_num() / omp_get_num_threads();
       for (i64 end = rows * (omp_get_thread_num() + 1) / omp_get_num_threads(); end > begin; end -= RUN)
         for (i64 row = end - RUN > begin ? end - RUN : begin; row < end; row++)
-          for_channels([&](i64 c, int lanes) __attribute__((always_inline)) { body(row * channels + c, c, lanes); });
+          for_vectors(channels, [&](i64 c, int lanes) INLINE { body(row * channels + c, c, lanes); });
     }
   }
 };
@@ -85,7 +77,7 @@ extern "C" void forward(const Problem* given, double epsilon, const float* bias,
   }
   float* scale = (float*)p.scratch;
   for (i64 c = 0; c < p.channels; c++) scale[c] = p.weight[c] / __builtin_sqrt(p.variance[c] + epsilon);
-  p.for_vectors([=](i64 at, i64 c, int lanes) {
+  p.for_elements([=](i64 at, i64 c, int lanes) {
     vfloat value = (load(p.x + at, lanes) - load(p.mean + c, lanes)) * load(scale + c, lanes) + load(bias + c, lanes);
     if (residual) value += load(residual + at, lanes);
     store(y + at, p.relu ? (value < 0.f ? vfloat{} : value) : value, lanes);
@@ -119,7 +111,7 @@ extern "C" void backward(const Problem* given, double epsilon, const Element* gr
     scale[c] = p.weight[c] * inverse_std;
     offset[c] = (double)bias_grad[c] / p.rows, slope[c] = weight_grad[c] * inverse_std / p.rows;
   }
-  p.for_vectors([=](i64 at, i64 c, int lanes) {
+  p.for_elements([=](i64 at, i64 c, int lanes) {
     vfloat g = before_relu(at, lanes);
     if (residual_grad) store(residual_grad + at, g, lanes);
     if (p.training)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import toolchain
 from ..choice import Choice, bucket
 from .layout import channels_last, empty_channels_last, is_channels_last
-from .native import cpp_refusal, cpp_source
+from .native import cpp_refusal, cpp_source, describe_windows
 
 
 class Window(NamedTuple):
@@ -60,8 +60,7 @@ def _cpp_backward(x: Tensor, window: Window, grad: Tensor) -> Tensor:
 def _problem(shape: torch.Size, window: Window) -> tuple[tuple[int, ...], Array[c_int64]]:
     """The result's shape, and what max_pool.cpp reads. ATen works out the first, and rejects a window that is wrong."""
     size = torch.max_pool2d(torch.empty((0, 1, *shape[2:]), device="cpu"), *window).shape[2:]
-    down, across = zip(shape[2:], size, *window[:4])
-    return (*shape[:2], *size), (c_int64 * 14)(*shape[:2], *down, *across)
+    return (*shape[:2], *size), describe_windows(shape, size, *window[:4])
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """What the C++ kernels of this package have in common."""
 
+from collections.abc import Sequence
+from ctypes import Array, c_int64
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..toolchain import CPP_TYPES
+from .layout import Geometry
 
 
 def cpp_source(file_name: str, dtype: torch.dtype) -> str:
@@ -15,6 +18,18 @@ def cpp_source(file_name: str, dtype: torch.dtype) -> str:
 def cpp_refusal(image: Tensor) -> str | None:
     fits = image.is_cpu and image.dtype in CPP_TYPES and image.numel()
     return None if fits else "not a non-empty float32 or 16-bit image on the CPU"
+
+
+def filter_refusal(image: Tensor, weight: Tensor, geometry: Geometry) -> str | None:
+    if geometry.groups != 1 or image.shape[1] != weight.shape[1] or not weight.numel():
+        return "not every filter reads every channel"
+    return cpp_refusal(image) or (None if min(geometry.result_size(image, weight)) > 0 else "no window fits")
+
+
+def describe_windows(shape: Sequence[int], *by_axis: Sequence[int]) -> Array[c_int64]:
+    """`Windows` of images.h, from the images' shape and the result's size, taps, stride, padding and dilation."""
+    down, across = zip(shape[2:], *by_axis)
+    return (c_int64 * 14)(*shape[:2], *down, *across)
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import buffers, toolchain
 from .layout import Geometry, channels_last, empty_channels_last
-from .native import address, cpp_refusal, cpp_source
+from .native import address, cpp_source, filter_refusal
 
 _FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
 
@@ -21,13 +21,9 @@ def source(dtype: torch.dtype, side: int) -> str:
 
 
 def refusal(image: Tensor, weight: Tensor, _: Tensor | None, geometry: Geometry) -> str | None:
-    if reason := cpp_refusal(image):
-        return reason
-    if weight.shape[2:] != (3, 3) or (geometry.stride, geometry.dilation, geometry.groups) != ((1, 1), (1, 1), 1):
+    if weight.shape[2:] != (3, 3) or (geometry.stride, geometry.dilation) != ((1, 1), (1, 1)):
         return "not a plain 3x3 filter of stride 1"
-    if image.dim() != 4 or image.shape[1] != weight.shape[1] or min(geometry.result_size(image, weight)) < 1:
-        return "the shapes do not fit"
-    return "too few channels" if min(weight.shape[:2]) < _FEWEST_CHANNELS else None
+    return "too few channels" if min(weight.shape[:2]) < _FEWEST_CHANNELS else filter_refusal(image, weight, geometry)
 
 
 def forward(side: int, image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor | None:
