@@ -8,6 +8,7 @@ from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
 from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.user_rules import register_graph_optimizer
+from ortmodule.verification import verify
 from ortmodule.wrapper import ORTModule, explain, terminate
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "register_graph_optimizer",
     "terminate",
+    "verify",
 ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
@@ -34,7 +35,7 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
     """`names` are the names of the real `inputs`, by id, as far as the caller knows them."""
     placeholders = module.graph.find_nodes(op="placeholder")
     for x in inputs:
-        if isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if isinstance(x, Tensor) and is_traceable_wrapper_subclass(x):
             raise Uncapturable(f"{type(x).__name__} is a tensor subclass with operators of its own")
     grad_mode = torch.is_grad_enabled()
     with tracing() as symbols:

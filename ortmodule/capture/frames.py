@@ -43,6 +43,7 @@ _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # a step counter becomes a symbol instead of a compilation each step
     "allow_empty_graphs": True,  # or a function that once did nothing is never looked at again
     "allow_rnn": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
     "optimize_ddp": False,  # backward is split for DDP already
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,

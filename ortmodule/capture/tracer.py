@@ -17,7 +17,7 @@ from ortmodule.capture import internals
 from ortmodule.capture.aliases import Alias, View
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import is_dense, memory_order
-from ortmodule.graph.values import Type
+from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
@@ -110,6 +110,8 @@ class Tracer(TorchDispatchMode):
         twin, old = internals.out_of_place(op), self.alias_of(tensor)
         if twin is aten.detach.default and old.value not in self.recorder.differentiable:
             return
+        if op is aten.as_strided_.default and _only_restrides_unit_axes(old, tensor, self.recorder):
+            return
         if twin not in TRANSLATIONS or twin is aten.detach.default or old.value.is_graph_input():
             raise NotImplementedError(f"{op} changes a tensor's shape or memory in place")
         types: list[Type] = [self.recorder.symbols.type_of(tensor)]
@@ -126,6 +128,12 @@ class Tracer(TorchDispatchMode):
         elif op in TRANSLATIONS and not self.recorder.eager_rng:
             return value
         return self.recorder.derived(self.recorder.g.op("ortmodule::Copy", value, order=alias.order), [value])
+
+
+def _only_restrides_unit_axes(old: Alias, tensor: Tensor, recorder: Recorder) -> bool:
+    """As pooling does, to mark a result of one pixel as channels-last."""
+    same_shape = shape_of(old.value) == recorder.symbols.type_of(tensor).shape
+    return same_shape and old.parent is None and is_dense(tensor) and memory_order(tensor) == old.order
 
 
 def _stays_whole(op: Any) -> bool:
