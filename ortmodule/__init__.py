@@ -6,6 +6,7 @@ from types import ModuleType
 from graph_transformers import GraphMatcher
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
+from ortmodule.interchange.exporting import export
 from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.user_rules import register_graph_optimizer
 from ortmodule.verification import verify
@@ -20,6 +21,7 @@ __all__ = [
     "ORTModuleFallbackException",
     "Terminated",
     "explain",
+    "export",
     "register_graph_optimizer",
     "terminate",
     "verify",

@@ -37,6 +37,18 @@ from ortmodule_kernels import cache
 _log = logging.getLogger("ortmodule")
 
 
+def named_arguments(forward: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    """Each leaf of the arguments, named after its parameter and its place in that."""
+    try:
+        signature = inspect.signature(forward)
+        given = signature.bind(*args, **kwargs).arguments
+        extra = [name for name in given if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]
+        given.update(given.pop(extra[0]) if extra else {})
+    except (TypeError, ValueError):
+        given = {"input": args, **kwargs}
+    return [("_".join(map(str, path)), x) for path, x in internals.named_leaves(dict(given))]
+
+
 class _Call:
     """What is known about the call in progress."""
 
@@ -48,14 +60,7 @@ class _Call:
         self.progress: Progress | None = None
 
     def tensor_names(self) -> dict[int, str]:
-        try:
-            signature = inspect.signature(self.module.forward)
-            given = signature.bind(*self.args, **self.kwargs).arguments
-            extra = [name for name in given if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]
-            given.update(given.pop(extra[0]) if extra else {})
-        except (TypeError, ValueError):
-            given = {"input": self.args, **self.kwargs}
-        names = {id(x): "_".join(map(str, path)) for path, x in reversed(internals.named_leaves(dict(given)))}
+        names = {id(x): name for name, x in reversed(named_arguments(self.module.forward, self.args, self.kwargs))}
         state = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
         return names | {id(x): PARAMETER_PREFIX + name for name, x in state}
 

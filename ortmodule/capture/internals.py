@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from ortmodule.capture.audit import Audit
 
 leaves = _pytree.tree_leaves
+map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
 unobserved = Audit.paused
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch._C._autograd._profiler_enabled

@@ -169,10 +169,9 @@ def fake_like(example: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[Symbols]:
-    """Fake tensors, no autograd, and the caller's autocast; all undone afterwards."""
-    fake_mode = torch._guards.TracingContext.get().fake_mode
-    assert fake_mode is not None
+def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
+    """Fake tensors (by default Dynamo's), no autograd, and the caller's autocast; all undone afterwards."""
+    fake_mode = fake_mode or torch._guards.TracingContext.get().fake_mode
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     try:
         with (

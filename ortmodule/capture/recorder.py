@@ -1,6 +1,6 @@
 """Adds the nodes for one ATen call, and knows which values autograd would track."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,10 +16,11 @@ _STANDARD_DTYPES = {*FLOATS, BOOL, INT64, ir.DataType.INT32, ir.DataType.INT16, 
 
 
 class Recorder:
-    def __init__(self, symbols: Symbols, eager_rng: bool) -> None:
+    def __init__(self, symbols: Symbols, eager_rng: bool, translations: Mapping[Any, Any] = TRANSLATIONS) -> None:
         self.g = Builder(new_graph("forward"))
         self.symbols = symbols
         self.eager_rng = eager_rng
+        self.translations = translations
         self.differentiable: set[ir.Value] = set()
 
     def record(self, op: Any, arguments: list[Any], types: list[Type], written: Sequence[int] = ()) -> list[ir.Value]:
@@ -53,7 +54,7 @@ class Recorder:
     def _translate(
         self, op: Any, arguments: list[Any], inputs: list[ir.Value], types: list[Type], written: Sequence[int]
     ) -> list[ir.Value] | None:
-        rule = TRANSLATIONS.get(op) or TRANSLATIONS.get(internals.out_of_place(op))
+        rule = self.translations.get(op) or self.translations.get(internals.out_of_place(op))
         dtypes = {*map(dtype_of, inputs), *(of.dtype for of in types)}
         if rule is None or not dtypes <= _STANDARD_DTYPES or (self.eager_rng and _draws(op, arguments)):
             return None

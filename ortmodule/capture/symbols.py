@@ -55,10 +55,13 @@ class Symbols:
             raise NotImplementedError(f"ONNX has no {tensor.layout} tensor of {tensor.dtype}")
         return Type(ONNX_DTYPES[tensor.dtype], tuple(map(self.dim, tensor.shape)), str(tensor.device))
 
+    def in_words(self, expression: Any) -> str:
+        return re.sub(r"\b[a-z]+\d+\b", lambda found: self._names.get(found[0], found[0]), str(expression))
+
     def _text(self, expression: Any) -> str | None:
         if any(str(symbol) not in self._names for symbol in expression.free_symbols):
             return None
-        text = re.sub(r"\b[a-z]+\d+\b", lambda found: self._names.get(found[0], found[0]), str(expression))
+        text = self.in_words(expression)
         return text if is_computable(text) else None
 
 

@@ -61,7 +61,7 @@ class Tracer(TorchDispatchMode):
         if op.namespace in ("prim", "profiler") or not torch._C._dispatch_has_kernel(op.name()):
             return op(*args, **kwargs)
         composite = internals.has_kernel(op, "CompositeImplicitAutograd")
-        if composite and not _stays_whole(op):
+        if composite and not (op in self.recorder.translations or _stays_whole(op)):
             with _autocast_as_in_eager(op), self:
                 return op.decompose(*args, **kwargs)
         arguments = internals.in_schema_order(op, args, kwargs)
@@ -138,7 +138,7 @@ def _only_restrides_unit_axes(old: Alias, tensor: Tensor, recorder: Recorder) ->
 
 def _stays_whole(op: Any) -> bool:
     name = op.overloadpacket.__name__
-    return op in TRANSLATIONS or name in _WHOLE or name.startswith(("upsample_", "_upsample_"))
+    return name in _WHOLE or name.startswith(("upsample_", "_upsample_"))
 
 
 def _autocast_as_in_eager(op: Any) -> contextlib.AbstractContextManager[Any]:
