@@ -166,7 +166,10 @@ __attribute__((noinline)) static void multiply_point(const float* a, i64 row_str
   for (i64 first = 0; first < count; first += TILE_ROWS) {
     const float* rows[TILE_ROWS];
     for (int i = 0; i < TILE_ROWS; i++) rows[i] = a + least(first + i, count - 1) * row_stride;
-    sum_products<2>(rows, step, panel, PANEL, depth, sums + first * POINTS * PANEL, POINTS * PANEL, [](i64) {});
+    vfloat totals[TILE_ROWS][PANEL / LANES] = {};
+    add_products(totals, rows, step, panel, PANEL, depth, [](i64) {});
+    float* to = sums + first * POINTS * PANEL;
+    for_sums(totals, [&](int i, int j, vfloat sum) INLINE { store(to + i * POINTS * PANEL + j * LANES, sum); });
   }
 }
 

@@ -48,6 +48,13 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride, item_size}; }
 };
 
+// Calls `use` with the data of `m` as a pointer of its type.
+template <class Use>
+SIMD_INLINE void with_elements(const Matrix& m, Use use) {
+  if (same<Operand, float> || m.item_size == sizeof(float)) use((float*)m.data);
+  else use((Operand*)m.data);
+}
+
 SIMD_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 SIMD_INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
 SIMD_INLINE int lanes_of(i64 remaining, int lanes = LANES) { return remaining < 0 ? 0 : least(remaining, lanes); }
@@ -177,11 +184,10 @@ static void pack_rows(const Source* source, i64 stride, i64 depth, i64 columns, 
 
 // Copies a depth x columns matrix into panels of `width` columns, each laid out word by word and padded with zeros.
 static void pack(Matrix m, i64 depth, i64 columns, int width, float* packed) {
-  auto pack_as = [&](auto* source) {
+  with_elements(m, [&](auto* source) {
     if (m.column_stride == 1) pack_rows(source, m.row_stride, depth, columns, width, packed);
     else pack_columns(source, m.column_stride, depth, columns, width, packed);
-  };
-  m.item_size == sizeof(float) ? pack_as((const float*)m.data) : pack_as((const Operand*)m.data);
+  });
 }
 
 // ---- One tile ----
@@ -212,11 +218,20 @@ SIMD_INLINE void multiply_add(Vector& sum, const float* a, Vector b) {
   else asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vint{} + *(const i32*)a), "v"(b));
 }
 
-// sums[i * sums_stride + j] = the sum over k of rows[i][k * step] * panel[k * width + j], for VECTORS vectors of j.
+// visit(row, vector, sum)
+template <int VECTORS, class Visit>
+SIMD_INLINE void for_sums(vfloat (&sums)[TILE_ROWS][VECTORS], Visit visit) {
+#pragma GCC unroll 8
+  for (int i = 0; i < TILE_ROWS; i++) {
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) visit(i, j, sums[i][j]);
+  }
+}
+
+// sums[i] += rows[i][k * step] * panel[k * width ...] for each word k.
 template <int VECTORS, class Meanwhile>
-SIMD_INLINE void sum_products(const float* const* rows, i64 step, const float* panel, int width, i64 words, float* sums,
-                              i64 sums_stride, Meanwhile meanwhile) {
-  vfloat totals[TILE_ROWS][VECTORS] = {};
+SIMD_INLINE void add_products(vfloat (&sums)[TILE_ROWS][VECTORS], const float* const* rows, i64 step,
+                              const float* panel, int width, i64 words, Meanwhile meanwhile) {
   const float* a[TILE_ROWS];
   for (int i = 0; i < TILE_ROWS; i++) a[i] = rows[i];
   for (i64 k = 0, at = 0; k < words; k++, at += step, panel += width) {
@@ -224,52 +239,60 @@ SIMD_INLINE void sum_products(const float* const* rows, i64 step, const float* p
     vfloat b[VECTORS];
 #pragma GCC unroll 4
     for (int j = 0; j < VECTORS; j++) b[j] = load(panel + j * LANES);
-#pragma GCC unroll 8
-    for (int i = 0; i < TILE_ROWS; i++) {
-#pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; j++) multiply_add(totals[i][j], a[i] + at, b[j]);
-    }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < TILE_ROWS; i++) {
-#pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; j++) store(sums + i * sums_stride + j * LANES, totals[i][j]);
+    for_sums(sums, [&](int i, int j, vfloat& sum) INLINE { multiply_add(sum, a[i] + at, b[j]); });
   }
 }
 
-using Tile = vfloat[TILE_ROWS][TILE_VECTORS];
+// The part of the result that a tile is, and what is added to it.
+struct Target {
+  Matrix addend, out;
+  int rows, columns;
+};
+
+template <class Element>
+SIMD_INLINE void store_whole(Element* p, vfloat x) {
+  if constexpr (PER_WORD == 2 && same<Element, bf16>) {
+    x = to_bf16s(x, x);
+    __builtin_memcpy(p, &x, sizeof x / 2);
+  } else {
+    store(p, x);
+  }
+}
+
+// For the tiles at the edges.
+__attribute__((noinline)) static void finish_slowly(const float* sums, const Target& to) {
+#pragma GCC unroll 1
+  for (int i = 0; i < to.rows; i++) {
+#pragma GCC unroll 1
+    for (int j = 0; j < to.columns; j += LANES) {
+      int count = lanes_of(to.columns - j);
+      vfloat sum = load(sums + i * TILE_COLUMNS + j);
+      if (to.addend.data) with_elements(to.addend.from(i, j), [&](auto* p) { sum += load(p, count); });
+      with_elements(to.out.from(i, j), [&](auto* p) { store(p, sum, count); });
+    }
+  }
+}
 
 template <int VECTORS>
 __attribute__((noinline)) static void multiply_tile(const float* const* rows, i64 step, const float* panel, i64 words,
-                                                    Tile& tile, Lookahead& soon, Lookahead& later) {
-  sum_products<VECTORS>(rows, step, panel, TILE_COLUMNS, words, (float*)tile, TILE_COLUMNS, [&](i64 k) {
+                                                    const Target& to, Lookahead& soon, Lookahead& later) {
+  vfloat sums[TILE_ROWS][VECTORS] = {};
+  add_products(sums, rows, step, panel, TILE_COLUMNS, words, [&](i64 k) INLINE {
     if (k % 4 == 0 && !soon.step()) later.step();
   });
-}
-
-SIMD_INLINE vfloat load_from(const Matrix& m, i64 row, int column, int count) {
-  i64 at = row * m.row_stride + column;
-  return m.item_size == sizeof(float) ? load((float*)m.data + at, count) : load((Operand*)m.data + at, count);
-}
-
-SIMD_INLINE void store_to(const Matrix& m, i64 row, int column, vfloat x, int count) {
-  i64 at = row * m.row_stride + column;
-  m.item_size == sizeof(float) ? store((float*)m.data + at, x, count) : store((Operand*)m.data + at, x, count);
-}
-
-SIMD_INLINE void finish_tile(const Tile& tile, int rows, int columns, bool adds, Matrix addend, Matrix out) {
-  auto finish = [&](int i, int j, int count) __attribute__((always_inline)) {
-    store_to(out, i, j * LANES, adds ? tile[i][j] + load_from(addend, i, j * LANES, count) : tile[i][j], count);
-  };
-#pragma GCC unroll 1
-  for (int i = 0; i < rows; i++) {
-    if (columns == TILE_COLUMNS) {
-      for (int j = 0; j < TILE_VECTORS; j++) finish(i, j, LANES);
-    } else {
-#pragma GCC unroll 1
-      for (int j = 0; j * LANES < columns; j++) finish(i, j, lanes_of(columns - j * LANES));
-    }
+  if (VECTORS < TILE_VECTORS || to.rows < TILE_ROWS || to.columns < TILE_COLUMNS) {
+    float spilled[TILE_ROWS * TILE_COLUMNS];
+    for_sums(sums, [&](int i, int j, vfloat sum) INLINE { store(spilled + i * TILE_COLUMNS + j * LANES, sum); });
+    return finish_slowly(spilled, to);
   }
+  i64 addend_stride = to.addend.row_stride, out_stride = to.out.row_stride;
+  if (to.addend.data)
+    with_elements(to.addend, [&](auto* p) INLINE {
+      for_sums(sums, [&](int i, int j, vfloat& sum) INLINE { sum += load(p + i * addend_stride + j * LANES); });
+    });
+  with_elements(to.out, [&](auto* p) INLINE {
+    for_sums(sums, [&](int i, int j, vfloat sum) INLINE { store_whole(p + i * out_stride + j * LANES, sum); });
+  });
 }
 
 SIMD_INLINE void prefetch_tile(Matrix m, int rows, int columns) {
@@ -293,13 +316,11 @@ static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packe
     if (packed_a) next_a = {{(char*)(packed_a + (i + LANES) * words), 0, 1, sizeof(float)}, 1, TILE_ROWS * words};
     for (i64 j = 0; j < n; j += TILE_COLUMNS) {
       int columns = least(n - j, TILE_COLUMNS);
-      Matrix target = out.from(i, j);
-      prefetch_tile(target, rows, columns);
-      if (addend.row_stride && addend.data != out.data) prefetch_tile(addend.from(i, j), rows, columns);
+      Target to = {addend.from(i, j), out.from(i, j), rows, columns};
+      prefetch_tile(to.out, rows, columns);
+      if (addend.row_stride && addend.data != out.data) prefetch_tile(to.addend, rows, columns);
       auto multiply = columns > 2 * LANES ? multiply_tile<3> : columns > LANES ? multiply_tile<2> : multiply_tile<1>;
-      Tile tile;
-      multiply(row_of, packed_a ? LANES : 1, packed_b + j * words, words, tile, next_a, next_b);
-      finish_tile(tile, rows, columns, addend.data, addend.from(i, j), target);
+      multiply(row_of, packed_a ? LANES : 1, packed_b + j * words, words, to, next_a, next_b);
     }
   }
 }

@@ -3,8 +3,6 @@
 #include "simd.h"
 #include "threads.h"
 
-#define INLINE __attribute__((always_inline))
-
 struct Axis {
   simd::i64 size, result_size, taps, stride, padding, dilation;
 

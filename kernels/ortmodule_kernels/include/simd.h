@@ -3,7 +3,8 @@
 // because <immintrin.h> alone takes longer to compile than a kernel.
 #pragma once
 
-#define SIMD_INLINE static inline __attribute__((always_inline))
+#define INLINE __attribute__((always_inline))  // for a lambda
+#define SIMD_INLINE static inline INLINE
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define SIMD_AVX512 1
