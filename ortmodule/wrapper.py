@@ -5,6 +5,7 @@ method, hook and `isinstance` check is the module's own, and nothing needs forwa
 """
 
 import copy
+import functools
 import inspect
 import types
 import weakref
@@ -142,9 +143,16 @@ class _Forward:
         self.__set__(wrapper, None)
 
 
-def _generate_in_eager(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Decoding changes shapes and caches with every token, and has no backward to speed up."""
-    return self._ortmodule_inner.generate(*args, **kwargs)
+# Decoding changes shapes with every token, and has no backward to speed up. FSDP finds its state by identity.
+_METHODS_OF_THE_MODULE = ("generate", "_get_fsdp_state")
+
+
+def _on_the_module(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self._ortmodule_inner, *args, **kwargs)
+
+    return call
 
 
 _classes: weakref.WeakValueDictionary[tuple[type, type], type] = weakref.WeakValueDictionary()
@@ -155,8 +163,9 @@ def _wrapper_class(base: type, original: Any) -> Any:
         return known
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__slots__": (), "_ortmodule_wraps": original, "forward": _Forward(original.forward)}
-    if inspect.isfunction(getattr(original, "generate", None)):
-        members["generate"] = _generate_in_eager
+    for name in _METHODS_OF_THE_MODULE:
+        if inspect.isfunction(method := inspect.getattr_static(original, name, None)):
+            members[name] = _on_the_module(method)
     bases = (base,) if original is nn.Module else (base, original)
     created = _classes[base, original] = types.new_class(
         original.__name__, bases, exec_body=lambda n: n.update(members)

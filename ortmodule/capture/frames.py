@@ -171,6 +171,10 @@ class _Callback:
             raise error.inner_exception from None
         except Exception as error:
             cause: Cause | None = _cause_of(str(error), getattr(error, "real_stack", None), here)
+            if cause and "_fully_shard" in str(error) + str(getattr(error, "real_stack", "")):
+                # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
+                self.client.note_graph_break(Cause("FSDP's hooks run between graphs", cause.place))
+                cause = None
             return self._run_eagerly(code, cause, is_fallback=not isinstance(error, exc.Unsupported))
         finally:
             reasons, utils.graph_break_reasons[seen:] = utils.graph_break_reasons[seen:], []

@@ -84,6 +84,7 @@ def sharded(wrap_first, by_block):
     assert_same_graphs_on_all_ranks(net)
     net.unshard()
     net.reshard()
+    assert all("FSDP" in cause for cause in explain(net).graph_breaks)
 
 
 if __name__ == "__main__":
