@@ -42,7 +42,7 @@ def is_batched(gradient: Tensor) -> bool:
 
 
 def is_view_of(x: Tensor, y: Tensor) -> bool:
-    return x._base is not None and x._base is (y if y._base is None else y._base)
+    return x is y or (x._base is not None and x._base is (y if y._base is None else y._base))
 
 
 def versions_of(inputs: Sequence[Any]) -> list[int]:

@@ -132,7 +132,7 @@ class _Renderer:
         step = self.group.steps[index]
         value = self.expression(index)
         if needs_rounding(self.group, step):
-            value = f"round_to_{_TYPES[step.dtype]}({value})"
+            value = f"nearest_{_TYPES[step.dtype]}({value})"
         check = f" if ((u64)v{index} >= (u64)columns) return false;" * (index in self.indices)
         return f"const auto v{index} = {value};{check}"
 

@@ -66,6 +66,19 @@ SIMD_INLINE vint is_column(i64 index, i64 column) {
   return iota() == ((u64)(index - column) < LANES ? i32(index - column) : -1);
 }
 
+// The processor's own conversion, where there is one, makes bfloat16 kernels a quarter faster. Like its bfloat16
+// products, it takes magnitudes below 2^-126 for zero.
+SIMD_INLINE vfloat nearest_bf16(vfloat x) {
+#if SIMD_AVX512 && defined(__AVX512BF16__)
+  vshort bits;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(bits) : "v"(x));
+  return (vfloat)(widen(bits) << 16);
+#else
+  return round_to_bf16(x);
+#endif
+}
+SIMD_INLINE vfloat nearest_f16(vfloat x) { return round_to_f16(x); }
+
 // Stores of values that are already rounded to their type.
 template <class T, class V>
 SIMD_INLINE void put(T* p, V x, int count) { store(p, x, count); }
