@@ -10,6 +10,7 @@ from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
 from ortmodule.folding import recast_weights_in_backward
 from ortmodule.fusion import prepare_for_fusion
+from ortmodule.fusion.embeddings import accumulate_embedding_gradients
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
 from ortmodule.operators.attention import fuse_attention
@@ -56,6 +57,7 @@ def build_step(
         save("optimized", graph, hidden_outputs=results)
         mark_zero_rows(graph, settings)
         recast_weights_in_backward(graph)
+        accumulate_embedding_gradients(graph)
         choose_saved_values(graph)
         del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output
     else:

@@ -5,7 +5,6 @@ import onnx_ir as ir
 from graph_transformers import apply_rules
 from graph_transformers.passes import disconnect, remove_dead_nodes
 from ortmodule.fusion.clusters import Cluster, find_clusters
-from ortmodule.fusion.embeddings import accumulate_embedding_gradients
 from ortmodule.fusion.groups import fused_nodes
 from ortmodule.fusion.roles import skip_expands
 from ortmodule.fusion.rule_sets import rules
@@ -19,7 +18,6 @@ def prepare_for_fusion(graph: ir.Graph) -> list[str]:
 
 def fuse(graph: ir.Graph) -> None:
     """Replace the clusters of one range by `ortmodule::FusedGroup` nodes."""
-    accumulate_embedding_gradients(graph)
     apply_rules(graph, [*rules("decompositions"), *rules("sums.toml")])
     skip_expands(graph)
     clean_up(graph)

@@ -6,31 +6,30 @@ from torch import Tensor
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import inputs_of, operator_of
 from ortmodule.operators.indexing import add_rows
-from ortmodule.operators.table import bind, kernel
+from ortmodule.operators.table import Call, Wants, bind, binder, kernel
 
-_GATHER_GRAD = "ortmodule::GatherGrad"
-
-
-def is_added_to_rows(value: ir.Value) -> bool:
-    """Whether nothing happens to `value` but that the gradient of a look-up is added to it."""
-    if not _is_read_once(value) or operator_of(total := value.consumers()[0]) != "Sum" or len(total.inputs) != 2:
-        return False
-    (other,) = (term for term in inputs_of(total) if term is not value)
-    return operator_of(other.producer()) == _GATHER_GRAD and _is_read_once(other) and other.shape == value.shape
+_ADD_ROWS = "ortmodule::AddRows"
 
 
 def accumulate_embedding_gradients(graph: ir.Graph) -> None:
+    """In a training graph, `Sum(table, GatherGrad(dy, index))` becomes `AddRows(table, dy, index)`."""
     for node in graph:
-        if operator_of(node) != "Sum":
+        if operator_of(node) != "Sum" or len(node.inputs) != 2:
             continue
-        for table, other in zip(inputs_of(node), inputs_of(node)[::-1]):
-            if is_added_to_rows(table) and _may_be_written(table) and (look_up := other.producer()):
-                dy, index, _ = look_up.inputs
-                axis = look_up.attributes.get_int("axis", 0)
-                total = Builder(graph, before=node).op("ortmodule::GatherGradInto", table, dy, index, axis=axis)
-                node.outputs[0].replace_all_uses_with(total, replace_graph_outputs=True)
-                graph.remove(node, safe=True)
+        for table, rows in (inputs_of(node), inputs_of(node)[::-1]):
+            look_up = rows.producer()
+            if look_up and operator_of(look_up) == "ortmodule::GatherGrad" and _is_read_once(rows):
+                g, axis = Builder(graph, before=node), look_up.attributes.get_int("axis", 0)
+                g.metadata = look_up.metadata_props
+                total, old = g.op(_ADD_ROWS, table, *look_up.inputs[:2], axis=axis), node.outputs[0]
+                old.replace_all_uses_with(total, replace_graph_outputs=True)
+                graph.remove([node, look_up], safe=True)
+                total.name = old.name
                 break
+
+
+def is_added_to_rows(value: ir.Value) -> bool:
+    return _is_read_once(value) and any(operator_of(node) == _ADD_ROWS and index == 0 for node, index in value.uses())
 
 
 def _is_read_once(value: ir.Value) -> bool:
@@ -38,12 +37,23 @@ def _is_read_once(value: ir.Value) -> bool:
 
 
 def _may_be_written(value: ir.Value) -> bool:
-    while (node := value.producer()) and operator_of(node) == "Transpose" and _is_read_once(inputs_of(node)[0]):
+    while _is_read_once(value):
+        node = value.producer()
+        if node is None:
+            return bool(value.meta.get("donated"))
+        if operator_of(node) != "Transpose":
+            return not bind(node, fast=True).is_view
         value = inputs_of(node)[0]
-    return bool(value.meta.get("donated")) if node is None else not bind(node, fast=True).is_view
+    return False
 
 
-@kernel("ortmodule::GatherGradInto")
-def gather_grad_into(table: Tensor, dy: Tensor, index: Tensor, *, axis: int) -> Tensor:
-    """Nothing else reads `table`, so the result is as good as new memory."""
-    return add_rows(table, dy, index, axis)
+@kernel(_ADD_ROWS)
+def add_rows_to_copy(table: Tensor, dy: Tensor, index: Tensor, *, axis: int) -> Tensor:
+    return add_rows(table.clone(), dy, index, axis)
+
+
+@binder(_ADD_ROWS, fast=True)
+def _bind_in_place(node: ir.Node) -> Call:
+    """If nothing else can see the table, the result is as good as new memory."""
+    function = add_rows if _may_be_written(inputs_of(node)[0]) else add_rows_to_copy
+    return Call(function, [Wants.TENSOR] * 3, {"axis": node.attributes["axis"].as_int()})

@@ -44,6 +44,7 @@ from ortmodule_kernels.generated import Builder, Output, kernel_for
 FUSED_GROUP = "ortmodule::FusedGroup"
 
 _LARGE = 1 << 16  # elements
+_COMMON = {"add", "sub", "mul", "div", "neg", "pow", "reciprocal", "cast", "sum", "reduce_sum", "where", "concat"}
 
 
 def fused_nodes(
@@ -122,13 +123,16 @@ def _is_worthwhile(cluster: Cluster) -> bool:
 
 
 def _name(cluster: Cluster) -> str:
-    """After the operators that the rules took apart, if there were any, as in `fused_dropout_layer_norm`."""
-    known = {"dropout", "rotary_embedding", *(rule.name for rule in rules("decompositions"))}
-    whole = ["dropout" if operator_of(n) == KEEP_MASK else n.metadata_props.get("rule", "") for n in cluster.nodes]
-    plain = [re.sub("(?<=.)(?=[A-Z])", "_", node.op_type).lower() for node in cluster.nodes]
-    plain.sort(key=lambda word: word in ("add", "sub", "mul", "div", "cast", "neg", "sum", "where"))
-    words = [word for word in dict.fromkeys(whole) if word in known] or list(dict.fromkeys(plain))
-    return "_".join(["fused", *words[:3]])
+    """After its most telling operators, as they were before rules took them apart: `fused_dropout_layer_norm`."""
+    whole = {"rotary_embedding", *(rule.name for rule in rules("decompositions"))}
+
+    def word(node: ir.Node) -> str:
+        if (rule := node.metadata_props.get("rule", "")) in whole:
+            return rule
+        return "dropout" if operator_of(node) == KEEP_MASK else re.sub("(?<=.)(?=[A-Z])", "_", node.op_type).lower()
+
+    words = list(dict.fromkeys(map(word, cluster.nodes)))
+    return "_".join(["fused", *([word for word in words if word not in _COMMON] or words)[:3]])
 
 
 @binder(FUSED_GROUP)

@@ -93,7 +93,7 @@ def test_a_tied_embedding_adds_its_rows_to_the_projections_gradient(returns_logi
         return (logits.pow(2).mean(), logits)[: 1 + returns_logits]
 
     _, backward = check(Function(tied, (11, 8)), (torch.tensor([[1, 3, 3], [10, 0, 1]]),))
-    assert "gather_grad_into" in backward and not any("pooled" in name for name in backward)
+    assert "add_rows" in backward and not any("pooled" in name for name in backward)
 
 
 def test_a_gradient_that_crosses_stages_is_added_to_once_in_each_backward(monkeypatch):
@@ -103,7 +103,7 @@ def test_a_gradient_that_crosses_stages_is_added_to_once_in_each_backward(monkey
     (expected,), loss = torch.autograd.grad(model(tokens), model.weights[0]), wrapped(tokens)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, model.weights[0], retain_graph=True)[0], expected)
-    assert len(ortmodule.explain(wrapped).programs) > 2 and "gather_grad_into" in kernels_of(wrapped)[1]
+    assert len(ortmodule.explain(wrapped).programs) > 2 and "add_rows" in kernels_of(wrapped)[1]
 
 
 def test_an_arriving_gradient_is_never_written_to():
@@ -111,6 +111,23 @@ def test_an_arriving_gradient_is_never_written_to():
     arriving = torch.ones(11, 8)
     torch.autograd.backward(ortmodule.ORTModule(model)(torch.tensor([2])), [arriving, torch.ones(1, 8)])
     assert (arriving == 1).all() and model.weights[0].grad.sum() == 96
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_either_use_of_a_table_may_have_no_gradient(used):
+    model = Function(lambda tokens, table: (F.embedding(tokens, table), table.tanh()), (11, 8))
+    tokens, wrapped = torch.tensor([1, 3, 3]), ortmodule.ORTModule(model)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(net(tokens)[used].sum(), model.weights) for net in (wrapped, model))
+    )
+
+
+def test_a_linear_layer_on_flattened_rows_does_not_split_its_neighbours():
+    def layer(x, weight, bias):
+        return torch.addmm(bias, x.tanh().view(-1, 38), weight).view(3, 5, 38).softmax(-1)
+
+    _, backward = check(Function(layer, X, (38, 38), ROW))
+    assert "reduce_sum" not in backward and backward[0].startswith("fused_softmax_grad")
 
 
 def test_nan_and_infinity_spread_as_in_eager():

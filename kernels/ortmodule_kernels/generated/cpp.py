@@ -25,6 +25,7 @@ _TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16", 
 class Source(NamedTuple):
     text: str
     spills: int
+    cost: int  # operations for each element
 
 
 def start(group: Group) -> None:
@@ -34,12 +35,12 @@ def start(group: Group) -> None:
 
 def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequence[Any]], None]:
     """A function of the operands followed by the float32 sums, and of the numbers."""
-    run, kernel = _load(group)
+    run, kernel, source = _load(group)
     inputs = [(group.steps[index].dtype.itemsize, wide) for index, wide in zip(group.tensors, layout.wide)]
     operands = inputs + [(output.dtype.itemsize, output.wide) for output in group.outputs if not output.summed]
     sum_widths = [layout.columns if output.wide else 1 for output in group.outputs if output.summed]
-    work = layout.rows * layout.columns * (4 * len(operands) + sum(map(cost_of, group.steps)))
-    words = [kernel, len(layout.leading), layout.columns, len(operands), len(sum_widths), render(group).spills]
+    work = layout.rows * layout.columns * (4 * len(operands) + source.cost)
+    words = [kernel, len(layout.leading), layout.columns, len(operands), len(sum_widths), source.spills]
     words += [max(1, work // _WORK_PER_THREAD), group.is_pointwise, *layout.leading]
     for along_axis in zip(*layout.strides):
         words += [stride * itemsize for stride, (itemsize, _) in zip(along_axis, operands)]
@@ -57,9 +58,10 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
 
 
 @functools.cache
-def _load(group: Group) -> tuple[Callable[[bytes, bytes, int], int], int | None]:
-    driver, library = toolchain.load_all([_DRIVER, render(group).text])
-    return driver.run, ctypes.cast(library.kernel, ctypes.c_void_p).value
+def _load(group: Group) -> tuple[Callable[[bytes, bytes, int], int], int | None, Source]:
+    source = render(group)
+    driver, library = toolchain.load_all([_DRIVER, source.text])
+    return driver.run, ctypes.cast(library.kernel, ctypes.c_void_p).value, source
 
 
 @functools.cache
@@ -76,7 +78,7 @@ def render(group: Group) -> Source:
         "  return true;",
         "}",
     ]
-    return Source("\n".join(lines) + "\n", len(renderer.spilled))
+    return Source("\n".join(lines) + "\n", len(renderer.spilled), sum(map(cost_of, group.steps)))
 
 
 class _Renderer:
@@ -94,7 +96,7 @@ class _Renderer:
         sums = [f"out{position}" for position, output in enumerate(group.outputs) if output.summed]
         for slot, name in enumerate(sums + [f"spill{index}" for index in self.spilled]):
             yield f"float* {name} = tile.buffer({slot});"
-        if group.find("keep"):
+        if group.is_random:
             yield "const i64 first_index = tile.first_index + row * tile.pitch;"
         for one in self.passes:
             yield from map(self.define, one.narrow)

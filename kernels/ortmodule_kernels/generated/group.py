@@ -6,6 +6,7 @@ and *narrow* if there is one for each row, such as a mean, a label or a constant
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -56,20 +57,24 @@ class Group:
     def find(self, *ops: str) -> list[int]:
         return [index for index, step in enumerate(self.steps) if step.op in ops]
 
-    @property
+    @cached_property
     def tensors(self) -> list[int]:
         return self.find("wide_input", "narrow_input")
 
-    @property
+    @cached_property
     def numbers(self) -> list[int]:
         return self.find("number")
 
-    @property
+    @cached_property
     def indices(self) -> set[int]:
         """The steps that name a column. One that is out of range is an error."""
         return {self.steps[index].operands[-1] for index in self.find("pick", "is_column")}
 
-    @property
+    @cached_property
+    def is_random(self) -> bool:
+        return bool(self.find("keep"))
+
+    @cached_property
     def is_pointwise(self) -> bool:
         """Whether no axis is special, so that a launch may choose its own rows."""
         return (

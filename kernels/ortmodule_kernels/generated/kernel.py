@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -147,10 +148,6 @@ def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, tol
 
 def _allocator(result: Result, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     shape, strides = result
-    if device.type == "cpu" and torch.Size(shape).numel() * dtype.itemsize >= buffers.MIN_BYTES:
-        if strides is None:
-            return functools.partial(buffers.empty, shape, dtype)
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= buffers.MIN_BYTES:
         return lambda: buffers.empty(shape, dtype).as_strided_(shape, strides)
-    if strides is None:
-        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)  # faster than `empty`

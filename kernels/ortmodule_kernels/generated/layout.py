@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 class Result(NamedTuple):
     shape: Shape
-    strides: Shape | None  # None when contiguous
+    strides: Shape
 
 
 class Layout(NamedTuple):
@@ -63,11 +63,11 @@ def plan_layout(group: Group, shapes: Sequence[Shape], input_strides: Sequence[S
     results = []
     for output in group.outputs:
         if output.summed:
-            results.append(Result(whole[-1:] if output.wide else (), None))
+            results.append(Result(whole[-1:], (1,)) if output.wide and whole else Result((), ()))
         else:
             shape = (*sizes[:-1], sizes[-1] * len(output.parts) if output.wide else 1)
             strides.append(_dense_strides(shape, order))
-            results.append(Result(shape if whole else (), None if order == sorted(order) else strides[-1]))
+            results.append(Result(shape, strides[-1]) if whole else Result((), ()))
 
     axes = _merge_axes([axis for axis in order if sizes[axis] > 1 or axis == column_axis], sizes, strides, pointwise)
     *leading, (columns, _) = axes
@@ -93,7 +93,7 @@ def _axis_order(group: Group, sizes: Shape, strides: Sequence[Shape]) -> list[in
     long_axes = [axis for axis in order if sizes[axis] > 1]
     model = next((own for own in strides if all(own[axis] for axis in long_axes)), None)
     pointwise = group.is_pointwise
-    if model and not group.find("keep"):  # the mask is drawn in index order
+    if model and not group.is_random:  # the mask is drawn in index order
         movable = [axis for axis in long_axes if pointwise or axis != order[-1]]
         for place, axis in zip(movable, sorted(movable, key=lambda axis: -model[axis])):
             order[place] = axis
