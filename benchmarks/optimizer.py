@@ -8,6 +8,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ _sizes = random.Random(0)
 SHAPES = {
     "300 small": [(int(2 ** _sizes.uniform(0, 12)),) for _ in range(300)],
     "300 mixed": [(int(2 ** _sizes.uniform(0, 17)),) for _ in range(300)],
-    "12 large": [(2048, 2048)] * 12,
+    "8 large": [(2048, 2048)] * 8,
 }
 
 
@@ -51,31 +52,29 @@ def report(title: str, ours: float, theirs: float, rival: str, note: str = "") -
 
 
 def unscale(name: str, dtype: torch.dtype, device: str) -> None:
-    halves, masters = parameters(SHAPES[name], dtype, device), parameters(SHAPES[name], torch.float32, device)
+    halves = parameters(SHAPES[name], dtype, device)
+    our_masters, their_masters = (parameters(SHAPES[name], torch.float32, device) for _ in range(2))
     found = torch.zeros(1, dtype=torch.int32, device=device)
     source = torch.rand(sum(half.numel() for half in halves), device=device)
     target = source.clone()
 
-    def fused() -> None:
+    def fused(masters: list[nn.Parameter]) -> None:
         unscale_fp16_grads_into_fp32_grads(halves, masters, found, SCALE)
 
-    def loop() -> None:
+    def loop(masters: list[nn.Parameter]) -> None:
         for half, master in zip(halves, masters):
             unscaled = half.grad.float() * (1 / SCALE)
             master.grad = unscaled if master.grad is None else master.grad.add_(unscaled)
             found.logical_or_(~half.grad.isfinite().all())
 
-    def creating(function: Callable[[], None]) -> Callable[[], None]:
-        def run() -> None:
-            for master in masters:
-                master.grad = None
-            function()
+    def run(function: Callable, masters: list[nn.Parameter], mode: str) -> None:
+        for master in masters if mode == "create" else ():
+            master.grad = None
+        function(masters)
 
-        return run
-
-    for mode, prepare, bytes_moved in ("add", lambda function: function, 10), ("create", creating, 6):
-        ours, copy = milliseconds(prepare(fused), lambda: target.copy_(source), seconds=0.3)
-        (theirs,) = milliseconds(prepare(loop), seconds=0.3)
+    for mode, bytes_moved in ("add", 10), ("create", 6):
+        rivals = partial(run, fused, our_masters, mode), partial(run, loop, their_masters, mode)
+        ours, theirs, copy = milliseconds(*rivals, partial(target.copy_, source), seconds=0.5)
         share = f"   {bytes_moved / ours / (8 / copy):.0%} of a copy's {8e-6 * len(source) / copy:.0f} GB/s"
         report(f"unscale, {mode}, {name}", ours, theirs, "loop", share * ("large" in name))
 

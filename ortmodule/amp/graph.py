@@ -21,7 +21,7 @@ _ALIGNMENT = 16  # elements between the starts of new gradients, so that a GPU c
 
 
 def plain_graph(dtypes: Sequence[torch.dtype]) -> ir.Graph:
-    """From `found, factor, gradient_0, total_0, gradient_1...` to the new `found, total_0, total_1...`.
+    """From `found, factor, *gradients, *totals` to the new `found, *totals`.
 
     Every operator is elementwise or reduces to one number, so the tensors are declared flat and any shapes will do.
     """
@@ -33,10 +33,10 @@ def plain_graph(dtypes: Sequence[torch.dtype]) -> ir.Graph:
         return graph.inputs[-1]
 
     found, factor = new_input("found", ir.DataType.INT32), new_input("factor", FLOAT)
+    sizes = [ir.SymbolicDim(f"size_{index}") for index in range(len(dtypes))]
+    gradients = [new_input(f"gradient_{i}", ONNX_DTYPES[dtypes[i]], size) for i, size in enumerate(sizes)]
     totals = []
-    for index, dtype in enumerate(dtypes):
-        size = ir.SymbolicDim(f"size_{index}")
-        gradient = new_input(f"gradient_{index}", ONNX_DTYPES[dtype], size)
+    for index, (gradient, size) in enumerate(zip(gradients, sizes)):
         total = new_input(f"total_{index}", FLOAT, size)
         wide = g.Cast(gradient, to=FLOAT, like=total)
         totals.append(g.Add(total, g.Mul(wide, factor, like=total), like=total))
@@ -58,7 +58,7 @@ def merge_unscales(graph: ir.Graph) -> None:
             chain = chains[node.outputs[0]] = chains.pop(found) if joins else []
             chain.append(node)
     for chain in chains.values():
-        inputs = [*chain[0].inputs[:2], *(value for node in chain for value in node.inputs[2:])]
+        inputs = [*chain[0].inputs[:2], *(node.inputs[slot] for slot in (2, 3) for node in chain)]
         old = [chain[-1].outputs[0], *(node.outputs[1] for node in chain)]
         new = {value: new_value(type_of(value), value.name) for value in old}
         graph.append(ir.Node("ortmodule", "MultiTensorUnscale", inputs, outputs=list(new.values())))
@@ -93,29 +93,32 @@ def run(dtypes: tuple[torch.dtype, ...], inputs: Sequence[Tensor | None]) -> lis
 
 
 @kernel("ortmodule::MultiTensorUnscale", view=True, fast=True)
-def multi_tensor_unscale(found: Tensor, factor: Tensor, *pairs: Tensor | None) -> list[Tensor | None]:
+def multi_tensor_unscale(found: Tensor, factor: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Updates the flag and the totals in place. As in autograd, None stands for a gradient of zeros."""
-    gradients, totals = pairs[::2], list(pairs[1::2])
-    present = [(index, gradient) for index, gradient in enumerate(gradients) if gradient is not None]
-    added = [(gradient, total) for index, gradient in present if (total := totals[index]) is not None]
-    if added:
-        sources, sums = zip(*added)
-        found.masked_fill_(multi_tensor.scale(sources, sums, factor, add=True), 1)
-    if created := {index: gradient for index, gradient in present if totals[index] is None}:
-        targets = float32_like(list(created.values()))
-        found.masked_fill_(multi_tensor.scale(list(created.values()), targets, factor), 1)
-        for index, target in zip(created, targets):
-            totals[index] = target
+    gradients, totals = tensors[: len(tensors) // 2], list(tensors[len(tensors) // 2 :])
+    added: list[int] = []
+    created: list[int] = []
+    for row, gradient in enumerate(gradients):
+        if gradient is not None:
+            (created if totals[row] is None else added).append(row)
+    for rows in filter(None, (added, created)):
+        sources = [gradients[row] for row in rows]
+        targets = [totals[row] for row in rows] if rows is added else _float32_like(sources)
+        found.masked_fill_(multi_tensor.scale(sources, targets, factor, add=rows is added), 1)
+        for row, target in zip(rows, targets):
+            totals[row] = target
     return [found, *totals]
 
 
-def float32_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _float32_like(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Contiguous views of one new buffer."""
-    starts = [0, *itertools.accumulate(-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)]
-    flat = buffers.empty([starts[-1]], torch.float32, tensors[0].device)
-    return [flat.as_strided(*_contiguous(tensor.shape), start) for tensor, start in zip(tensors, starts)]
+    size, places = _places(tuple([tensor.shape for tensor in tensors]))
+    return list(itertools.starmap(buffers.empty([size], torch.float32, tensors[0].device).as_strided, places))
 
 
-@functools.lru_cache(maxsize=4096)
-def _contiguous(shape: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(shape), torch.empty(shape, device="meta").stride()
+@functools.lru_cache(maxsize=32)
+def _places(shapes: tuple[torch.Size, ...]) -> tuple[int, list[tuple[Any, ...]]]:
+    """The size of the buffer, and the shape, strides and start of each view."""
+    *starts, size = 0, *itertools.accumulate(-(-shape.numel() // _ALIGNMENT) * _ALIGNMENT for shape in shapes)
+    strides = [tuple(shape[axis + 1 :].numel() for axis in range(len(shape))) for shape in shapes]
+    return size, list(zip(map(tuple, shapes), strides, starts))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ortmodule.amp import graph
+from ortmodule_kernels import multi_tensor
 
-_SOURCE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SOURCE_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 
 
 def unscale_fp16_grads_into_fp32_grads(
@@ -31,30 +32,32 @@ def unscale_fp16_grads_into_fp32_grads(
     if len(set(map(id, masters))) < len(masters):
         raise _Mismatch("a master is listed twice")
 
-    device = found_inf.device
-    inputs: list[Tensor | None] = [found_inf, torch.full((), 1 / scale, dtype=torch.float32, device=device)]
-    dtypes = []
-    for index, (half, master) in enumerate(zip(halves, masters)):
-        gradient, total = half.grad, master.grad
-        source, target = half if gradient is None else gradient, master if total is None else total
-        dtypes.append(source.dtype)
-        if not (
-            dtypes[-1] in _SOURCE_DTYPES
-            and target.dtype is torch.float32
-            and source.shape == target.shape
-            and source.device == device == target.device
-            and source.layout is torch.strided is target.layout
-        ):
-            raise _Mismatch(
-                f"pair {index} is {_describe(source)} and {_describe(target)}; expected a dense 16-bit tensor and a "
-                f"float32 one of the same shape, both on found_inf's device, {device}"
-            )
-        inputs += gradient, total
+    gradients, totals = [half.grad for half in halves], [master.grad for master in masters]
+    sources = [half if gradient is None else gradient for half, gradient in zip(halves, gradients)]
+    targets = [master if total is None else total for master, total in zip(masters, totals)]
+    dtypes = tuple([source.dtype for source in sources])
+    _check_pairs(sources, targets, dtypes, found_inf)
 
-    _, *totals = graph.run(tuple(dtypes), inputs)
-    for master, old, new in zip(masters, inputs[3::2], totals):
+    factor = torch.full((), 1 / scale, dtype=torch.float32, device=found_inf.device)
+    _, *results = graph.run(dtypes, [found_inf, factor, *gradients, *totals])
+    for master, old, new in zip(masters, totals, results):
         if new is not old:  # optimizers count on a gradient having its parameter's strides
             master.grad = new if master.is_contiguous() else torch.empty_like(master).copy_(new)
+
+
+def _check_pairs(sources: list[Tensor], targets: list[Tensor], dtypes: tuple[torch.dtype, ...], flag: Tensor) -> None:
+    facts = multi_tensor.describe([sources, targets])
+    wrong = (facts.shape[0] != facts.shape[1]) | (facts.dtype[1] != facts.dtype[1, 0])
+    wrong |= ((facts.device != facts.device[0, 0]) | ((facts.address == 0) & (facts.size > 0))).any(axis=0)
+    wrong[0] |= targets[0].dtype != torch.float32 or sources[0].device != flag.device
+    if not _SOURCE_DTYPES.issuperset(dtypes):
+        wrong |= [dtype not in _SOURCE_DTYPES for dtype in dtypes]
+    if wrong.any():
+        index = int(wrong.argmax())
+        raise _Mismatch(
+            f"pair {index} is {_describe(sources[index])} and {_describe(targets[index])}; expected a dense 16-bit "
+            f"tensor and a float32 one of the same shape, both on found_inf's device, {flag.device}"
+        )
 
 
 class _Mismatch(ValueError, RuntimeError):

@@ -40,7 +40,7 @@ class FP16_Optimizer(Optimizer):
         if not (0 < init_scale < math.inf and 0 < backoff_factor < 1 < growth_factor and growth_interval >= 1):
             raise ValueError("expected 0 < init_scale, 0 < backoff_factor < 1 < growth_factor and growth_interval >= 1")
         self.optimizer = optimizer
-        self._halves: dict[Tensor, Tensor] = {}  # by master
+        self._halves: dict[int, Tensor] = {}  # by the `id` of the master, which is quicker to look up than a tensor
         for group in optimizer.param_groups:
             self._make_masters(group)
         device = next(parameter.device for parameter in self._parameters())
@@ -108,7 +108,7 @@ class FP16_Optimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with `master_weights` by parameter number and `loss_scaler` as GradScaler has it."""
-        self._adopt_changed_weights()
+        multi_tensor.adopt(*self._pairs())
         scaler = dict(zip(("growth_factor", "backoff_factor", "growth_interval"), self._schedule))
         scaler |= {"scale": self.loss_scale, "_growth_tracker": int(self._growth_tracker)}
         masters = {number: master.detach() for number, master in self._numbered_masters().items()}
@@ -124,7 +124,7 @@ class FP16_Optimizer(Optimizer):
         self.optimizer.load_state_dict(inner)
         with torch.no_grad():
             for number, weight in (saved or {}).items():
-                self._halves[masters[number]].copy_(masters[number].copy_(weight))
+                self._halves[id(masters[number])].copy_(masters[number].copy_(weight))
         if scaler is not None:
             self._schedule = [scaler["growth_factor"], scaler["backoff_factor"], scaler["growth_interval"]]
             self._scale.fill_(scaler["scale"])
@@ -136,27 +136,36 @@ class FP16_Optimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "step"}  # which a scheduler has patched
+        state = {name: value for name, value in vars(self).items() if name != "step"}  # which a scheduler has patched
+        return state | {"_halves": list(zip(*self._pairs()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _halves={id(master): half for master, half in state["_halves"]})
 
     def _make_masters(self, group: dict[str, Any]) -> None:
         state = self.optimizer.state
         for index, half in enumerate(group["params"]):
             if half.dtype in _HALVES:
                 master = group["params"][index] = half.detach().float().requires_grad_(half.requires_grad)
-                self._halves[master] = half
+                self._halves[id(master)] = half
                 if half in state:
                     state[master] = {name: _widened(value) for name, value in state.pop(half).items()}
 
-    def _numbered_masters(self) -> dict[int, Tensor]:
-        listed = (parameter for group in self.param_groups for parameter in group["params"])
-        return {number: master for number, master in enumerate(listed) if master in self._halves}
+    def _stepped(self) -> list[Tensor]:
+        """What the inner optimizer updates: masters, and the parameters that need none."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def _parameters(self) -> list[Tensor]:
-        """The model's."""
-        return [self._halves.get(parameter, parameter) for group in self.param_groups for parameter in group["params"]]
+        """The model's own, in the same order."""
+        stepped = self._stepped()
+        return list(map(self._halves.get, map(id, stepped), stepped))  # type: ignore[arg-type]
+
+    def _numbered_masters(self) -> dict[int, Tensor]:
+        return {number: master for number, master in enumerate(self._stepped()) if id(master) in self._halves}
+
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        masters = list(self._numbered_masters().values())
+        return masters, [self._halves[id(master)] for master in masters]
 
     def _unscaling_factor(self) -> Tensor:
         if self._is_scaled:
@@ -172,26 +181,22 @@ class FP16_Optimizer(Optimizer):
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         return multi_tensor.sum_of_squares(dense, factor).sqrt()
 
-    def _adopt_changed_weights(self) -> None:
-        """Loading a checkpoint into the model, or clamping a weight, must not be undone by a stale master."""
-        multi_tensor.adopt(list(self._halves), list(self._halves.values()))
-
     def _step_in_stages(self, factor: Tensor) -> None:
         """Any optimizer can work on float32 gradients of the masters. They live only for the step."""
-        masters = [parameter for group in self.param_groups for parameter in group["params"]]
-        scaled = {m: gradient for m in masters if (gradient := self._halves.get(m, m).grad) is not None}
-        unscaled = {m: _empty_like(m) for m, gradient in scaled.items() if not gradient.is_sparse}
+        scaled = {m: p.grad for m, p in zip(self._stepped(), self._parameters()) if p.grad is not None}
+        unscaled = {master: _empty_like(master) for master, gradient in scaled.items() if not gradient.is_sparse}
         multi_tensor.scale([scaled[master] for master in unscaled], list(unscaled.values()), factor)
-        self._adopt_changed_weights()
+        masters, halves = self._pairs()
+        multi_tensor.adopt(masters, halves)  # a stale master must not undo a loaded checkpoint or a clamped weight
         try:
             for master, gradient in scaled.items():
                 master.grad = gradient.to(master.dtype) * factor if gradient.is_sparse else unscaled[master]
             self.optimizer.step()
         finally:
             for master, gradient in scaled.items():
-                master.grad = None if master in self._halves else gradient
-        if self._halves:
-            torch.ops.aten._foreach_copy_(list(self._halves.values()), list(self._halves))
+                master.grad = None if id(master) in self._halves else gradient
+        if masters:
+            torch.ops.aten._foreach_copy_(halves, masters)
 
 
 def _empty_like(tensor: Tensor) -> Tensor:

@@ -63,30 +63,30 @@ class FusedAdam(torch.optim.Optimizer):
     def _step_group(self, group: dict[str, Any], scaling: Scaling, skippable: bool) -> None:
         # Torch counts the steps in which a parameter had a gradient. The other modes count all those of its group.
         counts_all = self._mode != AdamWMode.ADAMW_TORCH
-        counters, rows, rows_with_halves = [], [], []
-        for parameter in group["params"]:
-            half = scaling.halves.get(parameter) if scaling.halves else None
+        idle: list[Tensor] = []
+        plain: list[Tensor] = []  # row after row
+        mastered: list[Tensor] = []
+        for parameter, half in zip(group["params"], map(scaling.halves.get, map(id, group["params"]))):
             gradient = (parameter if half is None else half).grad
             if gradient is None:
-                if counts_all and self.state.get(parameter):
-                    counters.append(self.state[parameter]["step"])
+                if counts_all and (state := self.state.get(parameter)):
+                    idle.append(state["step"])
                 continue
             if gradient.is_sparse:
                 raise RuntimeError("FusedAdam does not take sparse gradients; use torch.optim.SparseAdam for them")
             if not (state := self.state[parameter]):
                 state.update(_new_state(parameter, group.get("step", 0) if counts_all else 0))
-            counters.append(state["step"])
-            row = parameter, gradient, state["exp_avg"], state["exp_avg_sq"], counters[-1]
             if half is None:
-                rows.append(row)
+                plain += parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
             else:
-                rows_with_halves.append((*row, half))
+                mastered += parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], half
 
         taken = 1 - scaling.skip
         group["step"] = group.get("step", 0) + (taken if skippable else 1)
-        _advance(counters, taken)
-        for each in rows, rows_with_halves:
-            multi_tensor.adam(each, scaling.factor, scaling.skip, self._numbers(group))
+        _advance([*idle, *plain[4::5], *mastered[4::6]], taken)
+        numbers = self._numbers(group)
+        for rows, width in (plain, 5), (mastered, 6):
+            multi_tensor.adam([rows[column::width] for column in range(width)], scaling.factor, scaling.skip, numbers)
 
     def _numbers(self, group: dict[str, Any]) -> multi_tensor.AdamNumbers:
         lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
@@ -149,10 +149,11 @@ def _counter(value: float | Tensor, device: torch.device) -> Tensor:
 
 def _advance(counters: list[Tensor], amount: Tensor) -> None:
     devices = [counter.device for counter in counters]
-    for device in set(devices):
-        torch.ops.aten._foreach_add_.Tensor(
-            [c for c, own in zip(counters, devices) if own == device], amount.to(device)
-        )
+    if devices.count(amount.device) < len(devices):
+        for counter, device in zip(counters, devices):
+            counter.add_(amount.to(device))
+    elif counters:
+        torch.ops.aten._foreach_add_.Tensor(counters, amount)
 
 
 def _unscaled(device: torch.device) -> Scaling:

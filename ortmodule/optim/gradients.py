@@ -12,7 +12,7 @@ class Scaling(NamedTuple):
 
     factor: Tensor  # unscales and clips
     skip: Tensor  # 1.0 after an overflow, else 0.0
-    halves: Mapping[Tensor, Tensor]  # for a master weight, the parameter that has its gradient and gets its new value
+    halves: Mapping[int, Tensor]  # by the `id` of a master weight: what has its gradient and gets its new value
 
 
 def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

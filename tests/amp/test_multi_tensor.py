@@ -5,10 +5,13 @@ import re
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from ortmodule_kernels import choice, multi_tensor
+from ortmodule_kernels import choice, multi_tensor, toolchain
 from ortmodule_kernels.multi_tensor import AdamNumbers, cpp, gpu, reference
 from ortmodule_kernels.multi_tensor.batch import Batch
+from ortmodule_kernels.multi_tensor.describe import SCATTERED
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SIZES = [0, 1, 16, 37, 0, gpu.BLOCK + 16, 2 * gpu.BLOCK + 1, 48]
@@ -96,6 +99,27 @@ def test_what_the_kernels_cannot_take_runs_in_torch():
     "targets", [[torch.ones(3)], [torch.ones(3), torch.ones(2)], [torch.ones(3, device="meta")] * 2]
 )
 def test_mismatched_lists_are_refused(targets):
-    with pytest.raises(ValueError, match=r"differ|cpu and meta"):
+    with pytest.raises(ValueError, match="differ"):
         multi_tensor.scale([torch.zeros(3)] * 2, targets, FACTOR)
     assert targets[0].is_meta or targets[0].eq(1).all()
+
+
+@given(st.lists(st.integers(1, 3), max_size=4), st.data())
+def test_tensors_are_called_dense_only_if_they_are(shape, data):
+    strides = [[data.draw(st.sampled_from([0, 1, 2, 3, 4, 6, 9])) for _ in shape] for _ in range(2)]
+    memory = torch.arange(100.0)
+    views = [memory.as_strided(shape, own, 5) for own in strides]
+    facts = multi_tensor.describe([views])
+    dense = [view.flatten().sort().values.equal(memory[5 : 5 + view.numel()]) for view in views]
+    assert (facts.order[0] != SCATTERED).tolist() == dense
+    assert not all(dense) or (facts.order[0, 0] == facts.order[0, 1]) == views[0].equal(views[1])
+    assert facts.address[0, 0] == views[0].data_ptr() and facts.size[0, 0] == views[0].numel()
+
+
+def test_without_a_compiler_torch_runs(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(toolchain, "_state", toolchain._State())
+    source, target = torch.randn(3, 4).T, torch.ones(4, 3).bfloat16()  # dtypes for which no kernel was chosen yet
+    with pytest.warns(UserWarning, match="no C"), choice.recording() as used:
+        multi_tensor.scale([source], [target], FACTOR)
+    assert used == [("multi_tensor_scale", "aten")] and target.equal((source * FACTOR).bfloat16())

@@ -134,7 +134,7 @@ def test_the_graph_means_the_same_to_onnxruntime(fused):
         assert apply_rules(model, builtin_rules("unscale")).fired and not attach_functions(model)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     inputs = [torch.tensor(0, dtype=torch.int32), torch.tensor(0.25), torch.tensor([1, math.inf]).half()]
-    inputs += [torch.randn(2), torch.randn(5).half(), torch.randn(5)]
+    inputs += [torch.randn(5).half(), torch.randn(2), torch.randn(5)]
     feed = {value.name: tensor.numpy() for value, tensor in zip(model.graph.inputs, inputs)}
     expected = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString()).run(None, feed)
     for ours, theirs in zip(graph.run((torch.float16,) * 2, inputs), expected, strict=True):

@@ -1,7 +1,7 @@
 """In-place operations on whole lists of tensors, for optimizers and loss scaling.
 
-Lists are read side by side, and the tensors at one position have one shape and one device. Sizes, strides and dtypes
-are free. Scalars that depend on data stay tensors, so nothing here waits for a GPU. reference.py has the formulas.
+Lists are read side by side, and the tensors at one position have one shape and one device. Strides and dtypes are
+free. Scalars that depend on data stay tensors, so nothing here waits for a GPU. reference.py has the formulas.
 """
 
 import math
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from . import reference
+from .describe import describe
 from .operation import Operation
 from .reference import AdamNumbers
 
-__all__ = ["AdamNumbers", "adam", "adopt", "scale", "sum_of_squares"]
+__all__ = ["AdamNumbers", "adam", "adopt", "describe", "scale", "sum_of_squares"]
 
 _NUMBERS = AdamNumbers(0.5, 0.1, 0.2, math.log(0.9), math.log(0.8), 0.1, 0.0, 0.1, 0.9, 0.8)
 _scale = Operation(reference.scale, written=[1], example=(torch.tensor(0.3, device="cpu"), 1.0))
@@ -43,13 +44,13 @@ def adopt(masters: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
     _adopt([masters, copies])
 
 
-def adam(rows: Sequence[Sequence[Tensor]], factor: Tensor, skip: Tensor, numbers: AdamNumbers) -> None:
-    """Updates each `(parameter, gradient, exp_avg, exp_avg_sq, step)` with `gradient * factor`, unless `skip`.
+def adam(columns: Sequence[Sequence[Tensor]], factor: Tensor, skip: Tensor, numbers: AdamNumbers) -> None:
+    """Updates `[parameters, gradients, exp_avgs, exp_avg_sqs, steps]` with each `gradient * factor`, unless `skip`.
 
-    `step` is one number, which counts this step already. If the rows have a sixth tensor, it is a 16-bit copy of the
-    parameter, adopted before the update and written after it.
+    A step is one number, which counts this step already. A sixth list holds 16-bit copies of the parameters, which are
+    adopted before the update and written after it.
     """
-    _adam(list(zip(*rows, strict=True)), factor, skip, *numbers)
+    _adam(columns, factor, skip, *numbers)
 
 
 def _total(parts: list[Tensor], device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ def launch(name: str, batch: Batch, scalars: Sequence[Any]) -> Tensor | None:
     with torch.cuda.device(batch.device) if on_gpu else contextlib.nullcontext():
         for (fits, table), own_results in zip(tables.items(), results.split(list(blocks.values()))):
             if blocks[fits]:
-                on_host = torch.from_numpy(table).contiguous()
+                on_host = torch.from_numpy(table)
                 on_device = on_host.pin_memory().to(batch.device, non_blocking=True) if on_gpu else on_host
                 getattr(triton_kernels, name)[blocks[fits],](
                     on_device,

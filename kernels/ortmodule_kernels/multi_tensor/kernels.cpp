@@ -114,7 +114,7 @@ extern "C" double run(const i64* table, i64 rows, const double* scalars, int thr
   i64 elements = 0, row = 0;
   for (i64 r = 0; r < rows; r++) elements += sizes[r];
   double* results = new double[chunks];
-#pragma omp parallel for schedule(monotonic : dynamic) firstprivate(row) num_threads(threads) if (elements > CHUNK)
+#pragma omp parallel for schedule(monotonic : dynamic) firstprivate(row) num_threads(threads) if (elements > 8 * CHUNK)
   for (i64 index = 0; index < chunks; index++) {
     while (ends[row] <= index) row++;
     i64 start = (index - (row ? ends[row - 1] : 0)) * CHUNK, left = sizes[row] - start;

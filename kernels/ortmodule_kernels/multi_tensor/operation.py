@@ -1,8 +1,6 @@
-"""Sorts rows of tensors into batches, and runs each on the best of C++, Triton and plain torch."""
+"""Runs an operation, batch by batch, on the best of C++, Triton and plain torch."""
 
-import collections
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +9,8 @@ from torch import Tensor
 from ..choice import Choice
 from ..toolchain import CPP_TYPES
 from . import cpp, gpu
-from .batch import Batch, Columns
+from .batch import Batch, Columns, batches
 
-_kind_of = operator.attrgetter("dtype", "device")
-_shape_of = operator.attrgetter("shape")
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}  # a subclass may have no memory of its own
 _SAMPLE_SIZES = [*range(1, 100, 3), 4096, 40_000]
 
 Implementation = Callable[..., Tensor | None]
@@ -42,22 +37,20 @@ class Operation:
 
     def __call__(self, columns: Columns, *scalars: Any) -> list[Tensor]:
         """The result of each batch. Mismatched rows are refused before anything is written."""
-        if not columns:
+        if not any(columns):
             return []
-        shaped = [index for index in range(len(columns)) if index != self._counters]
-        if not _all_equal(list(map(_shape_of, columns[index])) for index in shaped):
-            raise ValueError("the lists of tensors differ in their lengths or their shapes")
+        full = [index for index in range(len(columns)) if index != self._counters]
         with torch.no_grad():
-            results = [self._run(group, shaped, scalars) for group in _by_kind(columns)]
+            results = [self._run(batch, full, _moved(scalars, batch.device)) for batch in batches(columns, full)]
         return [result for result in results if result is not None]
 
-    def _run(self, columns: Columns, shaped: list[int], scalars: Sequence[Any]) -> Tensor | None:
-        scalars = _moved(scalars, columns[0][0].device)
-        if not all(_PLAIN_TYPES.issuperset(map(type, column)) for column in columns):
+    def _run(self, batch: Batch, full: list[int], scalars: Sequence[Any]) -> Tensor | None:
+        columns = batch.columns
+        if not batch.has_memory():
             return self._row_by_row(columns, scalars)
         written = [index for index in self._written if index < len(columns)]
-        flat, write_backs = _flattened(columns, shaped, written)
-        result = self._choice(Batch(flat), *scalars)
+        write_backs = batch.flatten(full, written)
+        result = self._choice(batch, *scalars)
         for view, copy in write_backs:
             view.copy_(copy)
         for index in written:  # autograd cannot see what a kernel writes
@@ -100,44 +93,5 @@ def _on_copies_in_trials(implementation: Implementation) -> Callable[..., Any]:
     return run
 
 
-def _by_kind(columns: Columns) -> list[Columns]:
-    kinds = [list(map(_kind_of, column)) for column in columns]
-    groups: list[Columns]
-    if all(kind and kind.count(kind[0]) == len(kind) for kind in kinds):
-        groups = [columns]
-    else:
-        rows = collections.defaultdict(list)
-        for kind, row in zip(zip(*kinds), zip(*columns), strict=True):
-            rows[kind].append(row)
-        groups = [list(zip(*group)) for group in rows.values()]
-    for group in groups:
-        if not _all_equal(devices := [column[0].device for column in group]):
-            raise ValueError(f"tensors that belong together are on {' and '.join(sorted(set(map(str, devices))))}")
-    return groups
-
-
-def _flattened(columns: Columns, shaped: list[int], written: list[int]) -> tuple[Columns, list[tuple[Tensor, Tensor]]]:
-    """Contiguous tensors, and the pairs to copy back afterwards. A row that is dense in any one order is not copied."""
-    odd_rows: set[int] = set()
-    for index in shaped:
-        if not all(contiguous := list(map(Tensor.is_contiguous, columns[index]))):
-            odd_rows.update(row for row, fits in enumerate(contiguous) if not fits)
-    flat, write_backs = [list(column) for column in columns], []
-    for row in odd_rows:
-        strides = columns[written[0] if written else 0][row].stride()
-        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-        for index in shaped:
-            view = columns[index][row].permute(order)
-            flat[index][row] = copy = view.contiguous()
-            if copy is not view and index in written:
-                write_backs.append((view, copy))
-    return flat, write_backs
-
-
 def _moved(scalars: Sequence[Any], device: torch.device) -> list[Any]:
     return [scalar.to(device) if isinstance(scalar, Tensor) else scalar for scalar in scalars]
-
-
-def _all_equal(items: Iterable[Any]) -> bool:
-    first, *others = items
-    return all(other == first for other in others)
