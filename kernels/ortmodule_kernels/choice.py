@@ -35,6 +35,7 @@ _HOPELESS = 2.0
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 _recordings: list[list[tuple[str, str]]] = []
+_tuning = True
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Choice:
 
     `size_class(*args, **kwargs)` is a cheap key with a stable `repr`; calls with equal keys share a winner. The winner
     is still asked whether it `accepts` each call. `sample(*args, **kwargs)` may return `(args, kwargs)` of a cheaper
-    problem of the same kind, on which the candidates are then checked and timed.
+    problem of the same kind, on which the candidates are then checked and timed. If not `timed`, the first one that
+    is right wins.
     """
 
     def __init__(
@@ -58,8 +60,9 @@ class Choice:
         reference: Callable[..., Any],
         size_class: Callable[..., Hashable],
         sample: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
+        timed: bool = True,
     ) -> None:
-        self.name = name
+        self.name, self.timed = name, timed
         self.reference = Candidate("aten", reference)
         self.size_class = size_class
         self.sample = sample
@@ -93,7 +96,8 @@ class Choice:
         return result
 
     def select(self, *args: Any, **kwargs: Any) -> Candidate:
-        key = self.size_class(*args, **kwargs), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        untimed = torch.are_deterministic_algorithms_enabled() or not (self.timed and _tuning)
+        key = self.size_class(*args, **kwargs), torch.get_num_threads(), untimed
         ranking = self._rankings.get(key)
         if ranking is None:
             ranking = self._rank(key, args, kwargs)
@@ -125,8 +129,8 @@ class Choice:
                 if not trial.expect(self.reference):
                     return []
                 right = [*filter(trial.passes, willing), self.reference]
-                _, _, deterministic = key
-                names = [candidate.name for candidate in (right if deterministic else trial.fastest_first(right))]
+                _, _, untimed = key
+                names = [candidate.name for candidate in (right if untimed else trial.fastest_first(right))]
             if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
                 cache.write(entry, json.dumps(names).encode())
             _log.debug("%s %s: %s", self.name, key[0], {name: trial.seconds[name] for name in names})
@@ -154,9 +158,15 @@ def _unrecorded() -> Iterator[None]:
         del used[length:]
 
 
+def set_tuning(enabled: bool) -> None:
+    """Without tuning, every operator takes its first candidate that is right."""
+    global _tuning
+    _tuning = enabled
+
+
 def circumstances() -> Hashable:
     """Whatever a call depends on besides its arguments."""
-    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), not _recordings
+    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), _tuning, not _recordings
 
 
 def bucket(size: int) -> int:

@@ -69,8 +69,8 @@ class FusedAdam(torch.optim.Optimizer):
         for parameter, half in zip(group["params"], map(scaling.halves.get, map(id, group["params"]))):
             gradient = (parameter if half is None else half).grad
             if gradient is None:
-                if counts_all and (state := self.state.get(parameter)):
-                    idle.append(state["step"])
+                if counts_all and self.state.get(parameter):
+                    idle.append(self.state[parameter]["step"])
                 continue
             if gradient.is_sparse:
                 raise RuntimeError("FusedAdam does not take sparse gradients; use torch.optim.SparseAdam for them")
@@ -84,27 +84,9 @@ class FusedAdam(torch.optim.Optimizer):
         taken = 1 - scaling.skip
         group["step"] = group.get("step", 0) + (taken if skippable else 1)
         _advance([*idle, *plain[4::5], *mastered[4::6]], taken)
-        numbers = self._numbers(group)
+        numbers = adam_numbers(group, self._mode)
         for rows, width in (plain, 5), (mastered, 6):
             multi_tensor.adam([rows[column::width] for column in range(width)], scaling.factor, scaling.skip, numbers)
-
-    def _numbers(self, group: dict[str, Any]) -> multi_tensor.AdamNumbers:
-        lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
-        beta1, beta2 = map(float, group["betas"])
-        log_beta1, log_beta2 = (math.log(b) if b and group["bias_correction"] else -math.inf for b in (beta1, beta2))
-        like_torch = self._mode == AdamWMode.ADAMW_TORCH
-        return multi_tensor.AdamNumbers(
-            lr=lr,
-            rate1=1 - beta1,
-            rate2=1 - beta2,
-            log_beta1=log_beta1,
-            log_beta2=log_beta2,
-            eps=eps if like_torch else 0.0,
-            early_eps=0.0 if like_torch else eps,
-            l2=decay if self._mode == AdamWMode.ADAM_L2_REGULARIZATION else 0.0,
-            decay_before=1 - lr * decay if like_torch else 1.0,
-            decay_after=1 - lr * decay if self._mode == AdamWMode.ADAMW_TRANSFORMERS else 1.0,
-        )
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
@@ -131,6 +113,25 @@ class FusedAdam(torch.optim.Optimizer):
             for parameter, own in known.items():
                 own["step"] = _counter(float(own.get("step", group.get("step", 0))), parameter.device)
             group["step"] = max([int(group.get("step", 0)), *(int(own["step"]) for own in known.values())])
+
+
+def adam_numbers(group: dict[str, Any], mode: AdamWMode) -> multi_tensor.AdamNumbers:
+    lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
+    beta1, beta2 = map(float, group["betas"])
+    log_beta1, log_beta2 = (math.log(b) if b and group["bias_correction"] else -math.inf for b in (beta1, beta2))
+    like_torch = mode == AdamWMode.ADAMW_TORCH
+    return multi_tensor.AdamNumbers(
+        lr=lr,
+        rate1=1 - beta1,
+        rate2=1 - beta2,
+        log_beta1=log_beta1,
+        log_beta2=log_beta2,
+        eps=eps if like_torch else 0.0,
+        early_eps=0.0 if like_torch else eps,
+        l2=decay if mode == AdamWMode.ADAM_L2_REGULARIZATION else 0.0,
+        decay_before=1 - lr * decay if like_torch else 1.0,
+        decay_after=1 - lr * decay if mode == AdamWMode.ADAMW_TRANSFORMERS else 1.0,
+    )
 
 
 def _new_state(parameter: Tensor, step: float | Tensor) -> dict[str, Tensor]:

@@ -13,10 +13,7 @@ from torch.testing import assert_close
 from ortmodule.optim import AdamWMode, FP16_Optimizer, FusedAdam
 from ortmodule_kernels import choice
 
-pytestmark = [
-    pytest.mark.usefixtures("deterministic"),
-    pytest.mark.filterwarnings("error:.*(lr_scheduler|unscaled).*"),
-]
+pytestmark = pytest.mark.filterwarnings("error:.*(lr_scheduler|unscaled).*")
 
 FUSED = functools.partial(FusedAdam, lr=1e-2, eps=1e-3, weight_decay=0.1, adam_w_mode=AdamWMode.ADAMW_TORCH)
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-2, eps=1e-3, weight_decay=0.1)

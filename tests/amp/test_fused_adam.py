@@ -10,8 +10,6 @@ from torch.testing import assert_close
 from ortmodule.optim import AdamWMode, FusedAdam
 from ortmodule_kernels import choice
 
-pytestmark = pytest.mark.usefixtures("deterministic")
-
 
 def parameters(device="cpu", dtype=torch.float32):
     torch.manual_seed(2)

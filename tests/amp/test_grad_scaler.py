@@ -9,8 +9,6 @@ from torch import nn
 from ortmodule.amp import GradScaler
 from ortmodule_kernels import choice
 
-pytestmark = pytest.mark.usefixtures("deterministic")
-
 OVERFLOWS = {2: math.inf, 3: math.nan, 11: -math.inf}
 
 

@@ -86,7 +86,6 @@ def test_triton_compiles_with_vector_loads(case, targets):
         assert name != "scale" or not re.search(r"fma\.rn\.f32|v_(pk_)?fmac?_f32", aligned)
 
 
-@pytest.mark.usefixtures("deterministic")
 def test_what_the_kernels_cannot_take_runs_in_torch():
     twice, double = torch.ones(3), torch.ones(3, dtype=torch.float64)
     with choice.recording() as used:

@@ -16,8 +16,6 @@ from ortmodule.amp import unscale_fp16_grads_into_fp32_grads as unscale
 from ortmodule.saving import to_proto
 from ortmodule_kernels import choice
 
-pytestmark = pytest.mark.usefixtures("deterministic")
-
 HALVES = [torch.float16, torch.bfloat16]
 
 
@@ -79,6 +77,17 @@ def test_any_layout_and_one_launch_for_each_kind(device, kernel_name):
     odd = [torch.randn(shape, device=device).half() for shape in [(), (0,), (3, 0), (70_001,)]]
     pairs += [pair(x) for x in [*odd, odd[3][1:], odd[0].expand(3, 4), *layouts(torch.half)]]
     assert check_against_loop(pairs, 1000.0) == [kernel_name] * 2
+
+
+def test_more_than_the_cache_holds_on_several_threads(device):
+    gradient = torch.randn(2**16 + 1, device=device).half().repeat(130)
+    gradient[2**22] = math.inf
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_against_loop([pair(gradient), pair(gradient[:50])], 3.0)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_creates_adds_or_skips_and_never_clears_the_flag():

@@ -84,6 +84,19 @@ SIMD_INLINE vfloat round_to_bf16(vfloat x) {
   return x == x ? (vfloat)rounded : splat(NOT_A_NUMBER);
 }
 
+#if (SIMD_AVX512 || SIMD_AVX2) && defined(__F16C__)
+SIMD_INLINE vfloat from_f16_bits(vuint half) {
+  vfloat x;
+  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(narrow(half)));
+  return x;
+}
+
+SIMD_INLINE vuint to_f16_bits(vfloat x) {
+  vshort half;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(half) : "v"(x));
+  return widen(half);
+}
+#else
 SIMD_INLINE vfloat from_f16_bits(vuint half) {
   vint magnitude = (vint)(half & 0x7fff);
   vint normal = (magnitude << 13) + (magnitude >= 0x7c00 ? vint{} + (224 << 23) : vint{} + (112 << 23));
@@ -101,6 +114,7 @@ SIMD_INLINE vuint to_f16_bits(vfloat x) {
   half = x == x ? half : vuint{} + 0x7e00;
   return half | (((vuint)x >> 16) & 0x8000);
 }
+#endif
 
 SIMD_INLINE vfloat round_to_f16(vfloat x) { return from_f16_bits(to_f16_bits(x)); }
 

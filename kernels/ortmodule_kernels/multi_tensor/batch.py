@@ -56,7 +56,9 @@ class Batch:
 def batches(columns: Columns, full: list[int]) -> list[Batch]:
     """One for each mix of dtypes and device. In a row, the tensors of the columns `full` must have one shape."""
     facts = describe(columns)
-    if (unlike := (facts.shape[full] != facts.shape[0]).any(axis=0) | (facts.device != facts.device[0]).any(axis=0)).any():
+    if (
+        unlike := (facts.shape[full] != facts.shape[0]).any(axis=0) | (facts.device != facts.device[0]).any(axis=0)
+    ).any():
         row = [f"{list(tensor.shape)} on {tensor.device}" for tensor in (columns[i][unlike.argmax()] for i in full)]
         raise ValueError(f"tensors that belong together differ in their shapes or devices: {', '.join(row)}")
     kinds = facts.device[0]

@@ -9,6 +9,7 @@ namespace {
 struct Chunk {
   const i64* addresses;  // of the row's first tensor; the next tensor's is `rows` further on
   i64 rows, start, size;
+  bool exceeds_cache;  // all rows together
 
   template <class T>
   T* whole(int column) const { return (T*)addresses[column * rows]; }
@@ -25,6 +26,20 @@ struct Chunk {
 
 // Keeps the compiler from fusing a product into the sum that follows, which would round once where torch rounds twice.
 SIMD_INLINE vfloat unfused(vfloat x) { asm("" : "+m"(x)); return x; }
+
+// An ordinary store first reads the cache line that it overwrites. These go straight to memory.
+template <class Produce>
+SIMD_INLINE bool stream(const Chunk& chunk, float* target, Produce produce) {
+#if SIMD_AVX512 || SIMD_AVX2
+  if ((u64)target % sizeof(vfloat) || chunk.size % LANES) return false;
+  for (i64 i = 0; i < chunk.size; i += LANES)
+    asm("vmovntps %1, %0" : "=m"(*(vfloat*)(target + i)) : "v"(produce(i, LANES)));
+  asm volatile("sfence" ::: "memory");
+  return true;
+#else
+  return false;
+#endif
+}
 
 SIMD_INLINE vfloat rounded_like(const float*, vfloat x) { return x; }
 SIMD_INLINE vfloat rounded_like(const bf16*, vfloat x) { return round_to_bf16(x); }
@@ -43,11 +58,14 @@ double scale(Chunk chunk, const double* scalars) {
   Source* source = chunk.part<Source>(0);
   Target* target = chunk.part<Target>(1);
   vint finite = vint{} - 1;
-  chunk.for_vectors([&](i64 i, int count) {
+  auto result = [&](i64 i, int count) {
     vfloat x = load(source + i, count);
     finite &= abs(x) < INF;
-    store(target + i, add ? load(target + i, count) + unfused(x * factor) : x * factor, count);
-  });
+    return add ? load(target + i, count) + unfused(x * factor) : x * factor;
+  };
+  const bool streams = chunk.exceeds_cache && !add && sizeof(Target) == 4 && (void*)source != target;
+  if (!(streams && stream(chunk, (float*)target, result)))
+    chunk.for_vectors([&](i64 i, int count) { store(target + i, result(i, count), count); });
   return reduce_sum(to_float(finite + 1));
 }
 
@@ -67,7 +85,9 @@ template <class Master, class Copy>
 double adopt(Chunk chunk, const double*) {
   Master* master = chunk.part<Master>(0);
   Copy* copy = chunk.part<Copy>(1);
-  chunk.for_vectors([&](i64 i, int count) { store(master + i, adopted(load(master + i, count), copy + i, count), count); });
+  chunk.for_vectors([&](i64 i, int count) {
+    store(master + i, adopted(load(master + i, count), copy + i, count), count);
+  });
   return 0;
 }
 
@@ -118,7 +138,8 @@ extern "C" double run(const i64* table, i64 rows, const double* scalars, int thr
   for (i64 index = 0; index < chunks; index++) {
     while (ends[row] <= index) row++;
     i64 start = (index - (row ? ends[row - 1] : 0)) * CHUNK, left = sizes[row] - start;
-    results[index] = OPERATION<TYPES>({table + 2 * rows + row, rows, start, left < CHUNK ? left : CHUNK}, scalars);
+    Chunk chunk = {table + 2 * rows + row, rows, start, left < CHUNK ? left : CHUNK, elements > (8 << 20)};
+    results[index] = OPERATION<TYPES>(chunk, scalars);
   }
   double total = 0;
   for (i64 index = 0; index < chunks; index++) total += results[index];

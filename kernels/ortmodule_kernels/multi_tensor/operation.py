@@ -31,6 +31,7 @@ class Operation:
             _on_copies_in_trials(lambda batch, *scalars: self._row_by_row(batch.columns, scalars)),
             size_class=lambda batch, *_, **__: (batch.device, batch.dtypes),
             sample=self._sample,
+            timed=False,  # one launch always beats several for each tensor
         )
         self._add_kernel("cpp", "cpu", cpp.launch)
         self._add_kernel("triton", "cuda", gpu.launch)
