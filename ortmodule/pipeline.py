@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ortmodule.blocks import recompute_blocks
 from ortmodule.capture.export import Exported
 from ortmodule.differentiate import differentiate
 from ortmodule.executor.plan import Plan
@@ -21,6 +22,7 @@ from ortmodule.report import Record
 from ortmodule.saving import GraphSaver
 from ortmodule.settings import Settings
 from ortmodule.skipping.causes import mark_zero_rows
+from ortmodule.skipping.heads import fuse_heads
 from ortmodule.user_rules import apply_user_rules
 
 
@@ -51,6 +53,10 @@ def build_step(
     if trains:
         save("optimized_pre_grad", graph)
         show("building gradients")
+        record.rewrites += fuse_heads(graph, settings)
+        clean_up(graph)
+        if settings.memory_opt_level:
+            record.rewrites += recompute_blocks(graph)
         results = len(graph.outputs)
         reached = differentiate(graph, exported.trainable)
         clean_up(graph)

@@ -87,7 +87,7 @@ class Session:
         outer, call = current.call, _Call(module, args, kwargs)
         current.call = call
         try:
-            result = self._front_end.run(forward, args, kwargs)
+            result = self._front_end.run(forward, args, kwargs, self.settings.outputs if module.training else ())
         finally:
             current.call = outer
             if call.progress:

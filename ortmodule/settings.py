@@ -16,6 +16,7 @@ from typing import Any
 from graph_transformers import Rule, RuleError, load_rules
 from ortmodule.fallback import FallbackPolicy
 from ortmodule.options import DebugOptions, LogLevel
+from ortmodule.skipping.outputs import output_names
 
 PREFIX = "ORTMODULE_"
 
@@ -37,6 +38,12 @@ def text(value: Any) -> str:
 def rule_files(value: Any) -> tuple[Rule, ...]:
     paths = value if isinstance(value, list | tuple) else text(value).split(os.pathsep)
     return tuple(load_rules([os.path.expanduser(path) for given in paths if (path := text(given).strip())]))
+
+
+def level(value: Any) -> int:
+    if str(value).strip() not in ("0", "1", "2"):
+        raise ValueError("0, 1 or 2")
+    return int(value)
 
 
 def member_of(kind: type[enum.Enum]) -> Callable[[Any], Any]:
@@ -79,6 +86,12 @@ class Settings:
         boolean,
         "The same for Triton attention, which wins if both are 1. With both at 0, attention is not fused.",
     )
+    outputs: tuple[str, ...] = setting(
+        (),
+        output_names,
+        "The outputs that you read, such as `loss`. In training the others are None, and cost nothing.",
+    )
+    memory_opt_level: int = setting(0, level, "1 or 2: backward computes each repeated block again, to save memory.")
     enable_compute_optimizer: bool = setting(
         True, boolean, "Skip the rows whose result is zero or is never read. 0 also turns off the next two."
     )

@@ -31,6 +31,7 @@ from torch.nn.modules import module as nn_module
 from ortmodule.capture.audit import Audit, under_a_mode
 from ortmodule.capture.breaks import extra_graph_breaks
 from ortmodule.fallback import Cause, users_line
+from ortmodule.skipping.outputs import check_names, keep_only
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
 
@@ -77,6 +78,11 @@ def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _call_for(outputs: Sequence[str], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The other outputs are dropped inside the captured frame, so that its graph does not have them."""
+    return keep_only(forward(*args, **kwargs), outputs)
+
+
 def _private_copy(function: Any) -> Any:
     """Dynamo keeps its cache, counts and verdicts on the code object. These are then the wrapper's, and die with it."""
     code = function.__code__.replace()
@@ -90,16 +96,19 @@ class FrontEnd:
         self._retry = retry
         # Dynamo tells cache entries apart by their callback, and does not guard on global module hooks.
         self._callbacks: dict[Any, _Callback] = collections.defaultdict(lambda: _Callback(client))
-        self._call = _private_copy(_call)
+        self._call, self._call_for = _private_copy(_call), _private_copy(_call_for)
         self._entries: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._region = next(_REGIONS)
 
-    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, forward: Any, args: Any, kwargs: Any, outputs: Sequence[str] = ()) -> Any:
         callback = self._callbacks[any(_GLOBAL_HOOKS) and tuple(key for hooks in _GLOBAL_HOOKS for key in hooks)]
         entry = self._entry_for(forward.__func__) if type(forward) is types.MethodType else None
         region, previous = _set_region(self._region), set_eval_frame(callback)  # type: ignore[arg-type]
         try:
-            result = entry(forward.__self__, *args, **kwargs) if entry else self._call(forward, args, kwargs)
+            if outputs:
+                result, known = self._call_for(outputs, forward, args, kwargs)
+            else:
+                result = entry(forward.__self__, *args, **kwargs) if entry else self._call(forward, args, kwargs)
         except BaseException:
             set_eval_frame(None)
             callback.forget_failures()  # eager raised too, so the input was at fault
@@ -108,6 +117,8 @@ class FrontEnd:
             set_eval_frame(None)
             if callback.call.unsettled:
                 callback.settle(self._retry)
+            if outputs:
+                check_names(result, outputs, known)
             return result
         finally:
             _set_region(region)
@@ -144,7 +155,7 @@ class _Callback:
             if cause and is_fallback:
                 self.client.note_fallback(cause)
             return _RUN_EAGERLY
-        if code.co_filename.startswith(_OURS) and code != _call.__code__:
+        if code.co_filename.startswith(_OURS) and code not in (_call.__code__, _call_for.__code__):
             return _NEVER_TRACE
         if code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
             return _RUN_ALL_EAGERLY  # an autograd.Function that ended the graph is part of that break

@@ -17,6 +17,7 @@ unobserved = Audit.paused
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch._C._autograd._profiler_enabled
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+backward_is_complete = torch.autograd._is_checkpoint_valid  # neither `grad` nor `backward(inputs=...)` started it
 
 
 def named_leaves(tree: Any) -> list[tuple[list[Any], Any]]:

@@ -162,7 +162,7 @@ class _Writer:
             text = self._argument(value, Wants.PYTHON if on_host else Wants.TENSOR, device_of(value))
             if name in owned and not on_host:
                 roots, order = self._roots_of(value), owned[name]
-                foreign = any(root.producer() is None for root in roots)
+                foreign = any(root.producer() is None and not root.meta.get("donated") for root in roots)
                 if foreign or roots & taken or (order is None and roots & shared):
                     text = f"{self._global(copy, 'copy')}({text}, order={order})"
                 else:

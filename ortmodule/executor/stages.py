@@ -84,7 +84,7 @@ def split_backward(plan: Plan, trainable: list[int], smallest_stage: int) -> lis
                 if home[value] is not stage and value.name not in (names := home[value].sends.setdefault(stage, [])):
                     names.append(name_of(value))
                     stage.receives[home[value]] = names
-                    home[value].donates += [name_of(value)] * is_added_to_rows(value)
+                    home[value].donates += [name_of(value)] * (is_added_to_rows(value) or _is_partial_sum(value))
             finished[stage] = finished.get(stage, 0) + sum(_bytes(v) for v in node.outputs if v.is_graph_output())
             if finished[stage] >= budget and node in cuttable:
                 del current[outputs]
@@ -101,6 +101,13 @@ def split_backward(plan: Plan, trainable: list[int], smallest_stage: int) -> lis
 
 def _bytes(value: ir.Value) -> int:
     return estimated_size(shape_of(value)) * dtype_of(value).bitwidth // 8
+
+
+def _is_partial_sum(value: ir.Value) -> bool:
+    """Whether it is only added to other parts of an input's gradient. If none of them arrives, it is that gradient."""
+    while len(value.uses()) == 1 and (reader := value.consumers()[0]).op_type in ("Sum", "Identity"):
+        value = reader.outputs[0]
+    return value.is_graph_output()
 
 
 def _join_of(external: ir.Value) -> ir.Node | None:

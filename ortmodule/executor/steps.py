@@ -11,6 +11,7 @@ from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
 from ortmodule.executor.stages import Stage, split_backward
 from ortmodule.graph.values import inputs_of, name_of
+from ortmodule.skipping.shortcuts import closed_routes, watches_among
 
 SMALLEST_STAGE = 4 << 20  # bytes of gradients. A stage costs tens of microseconds, which only DDP repays below this.
 
@@ -39,6 +40,7 @@ class TrainingStep:
         owned = dict(zip(self.outputs, orders))
         self.forward = plan.range("forward", self.inputs, [*self.outputs, *saved], owned=owned, with_effects=True)
         self.replay = Replay(plan, self.inputs, saved)
+        self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [_StageRunner(plan, stage, number) for number, stage in zip(range(len(stages))[::-1], stages)]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
@@ -59,6 +61,8 @@ class TrainingStep:
                 outputs[index] = result
             for sender, token in zip(stage.receives, results[len(stage.outputs) :]):
                 tokens[sender, stage] = token
+        for name in self.watches:
+            values[name].show(outputs)
         return outputs
 
 
@@ -113,6 +117,7 @@ def _carry(values: dict[str, Any]) -> Tensor | None:
 class _StageRunner:
     def __init__(self, plan: Plan, stage: Stage, number: int) -> None:
         self.plan, self.stage, self.name = plan, stage, f"backward{number}"
+        self._watches = watches_among(plan.values[name] for name in stage.sizes)
         self._ranges: dict[tuple[Plan, tuple[str, ...]], Range] = {}
 
     def run(self, ctx: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +136,9 @@ class _StageRunner:
             plan = self.plan
             values.update(zip(stage.saved, saved), **ctx.others)
         del saved
+        for name in self._watches:
+            values[name] = values[name].goes_direct()
+            arrived += (name,) * values[name]
         if not internals.backward_retains_graph():
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
             ctx.call, ctx.others = None, None if stage.recordings else ctx.others
@@ -141,8 +149,9 @@ class _StageRunner:
 
     def _specialise(self, plan: Plan, arrived: Sequence[str]) -> Range:
         stage = self.stage
-        feeds = [*stage.arriving(), *stage.saved, *stage.sizes, *stage.recordings]
-        absent = [name for name in stage.arriving() if name not in arrived]
+        closed = [route for name in self._watches for route in closed_routes(plan.values[name], name in arrived)]
+        feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings]
+        absent = [name for name in (*stage.arriving(), *closed) if name not in arrived]
         owned = dict.fromkeys([*stage.inputs.values(), *stage.donates])
         donated = [name for sender in stage.receives for name in sender.donates]
         return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned, donated=donated)

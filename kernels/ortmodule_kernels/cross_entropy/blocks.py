@@ -1,0 +1,89 @@
+"""The two kernels that pass over a block of logits. Both are generated, in C++ or in Triton."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..generated import Builder, Group, Output, kernel_for
+from .definition import Options
+
+_FLOAT = torch.float32
+
+
+class Block(NamedTuple):
+    z: Tensor  # [rows, classes]. Unless the options say that the logits are given, not yet scaled or capped
+    labels: Tensor  # [rows, 1], as floats
+    numbers: Tensor  # [classes], as floats
+    weights: Tensor | None  # [classes], if smoothing reads them
+
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
+        return self.z.dtype, None if self.weights is None else self.weights.dtype
+
+    def run(self, group: Group, *more: Tensor) -> list[Tensor]:
+        return kernel_for(group, self.z.device.type)(*(x for x in self if x is not None), *more)
+
+
+def statistics(block: Block, options: Options) -> list[Tensor]:
+    """Of each row: its peak, the sum of exp(z - peak), the label's logit or 0, and for smoothing the weighted sum."""
+    return block.run(statistics_group(*block.dtypes(), options))
+
+
+def gradient(
+    block: Block, factors: list[Tensor], options: Options, dtype: torch.dtype, through_cap: bool
+) -> list[Tensor]:
+    """`for_softmax * exp(z - peak) - for_label * (class is label) - for_all * weights`, and its column sums.
+
+    `factors` are `peak`, `for_softmax`, `for_label` and `for_all`. With `through_cap` it is the gradient of the
+    projection's own result, before that was scaled and capped.
+    """
+    return block.run(gradient_group(*block.dtypes(), options, dtype, through_cap), *factors)
+
+
+@functools.cache
+def statistics_group(dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options) -> Group:
+    b = Builder()
+    z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
+    peak = b.apply("maximum", b.apply("max", z), b.constant(torch.finfo(_FLOAT).min))  # a block may be all -inf
+    summands = [b.apply("exp", b.apply("sub", z, peak)), b.apply("where", is_label, z, b.constant(0))]
+    if options.smoothing:
+        summands.append(z if weights is None else b.apply("mul", z, weights))
+    results = [peak, *(b.apply("sum", summand) for summand in summands)]
+    return b.finish([Output((result,), _FLOAT, wide=False) for result in results], "loss_statistics")
+
+
+@functools.cache
+def gradient_group(
+    dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options, out_dtype: torch.dtype, through_cap: bool
+) -> Group:
+    b = Builder()
+    z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
+    peak, for_softmax, for_label, for_all = (b.tensor(_FLOAT, wide=False) for _ in range(4))
+    dz = b.apply("mul", b.apply("exp", b.apply("sub", z, peak)), for_softmax)
+    dz = b.apply("sub", dz, b.apply("where", is_label, for_label, b.constant(0)))
+    if options.smoothing:
+        dz = b.apply("sub", dz, for_all if weights is None else b.apply("mul", for_all, weights))
+    if through_cap and options.cap:
+        tanh = _times(b, z, 1 / options.cap)
+        dz = b.apply("mul", dz, b.apply("sub", b.constant(1), b.apply("mul", tanh, tanh)))
+    if through_cap:
+        dz = _times(b, dz, options.scale * (options.cap or 1))
+    return b.finish([Output((b.cast(dz, out_dtype),), out_dtype), Output((dz,), _FLOAT, summed=True)], "loss_gradient")
+
+
+def _inputs(
+    b: Builder, dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options
+) -> tuple[int, int, int | None]:
+    """The finished logits, whether a class is the row's label, and the class weights."""
+    z = b.cast(b.tensor(dtype), _FLOAT)
+    is_label = b.apply("eq", b.tensor(_FLOAT, wide=False), b.tensor(_FLOAT))
+    weights = None if weights_dtype is None else b.cast(b.tensor(weights_dtype), _FLOAT)
+    if not options.has_logits:
+        z = _times(b, z, options.scale)
+        z = _times(b, b.apply("tanh", z), options.cap) if options.cap else z
+    return z, is_label, weights
+
+
+def _times(b: Builder, x: int, factor: float) -> int:
+    return x if factor == 1 else b.apply("mul", x, b.constant(factor))

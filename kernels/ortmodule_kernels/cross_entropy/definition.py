@@ -1,0 +1,45 @@
+"""The operands and options of a projected cross entropy, and their meaning in plain, differentiable torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Options:
+    """The logits are `scale * (x @ weight.T + bias)`. With a `cap`, they are `cap` times the tanh of that."""
+
+    reduction: str = "mean"
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    scale: float = 1.0
+    cap: float = 0.0
+    has_logits: bool = False
+    skips_rows: bool = True
+
+
+class Operands(NamedTuple):
+    x: Tensor  # [rows, width]
+    weight: Tensor  # [classes, width], rounded to the dtype of `x` as it is read
+    bias: Tensor | None
+    labels: Tensor  # [rows]
+    class_weights: Tensor | None
+    logits: Tensor | None  # [rows, classes], after scaling and capping
+
+
+def reference(operands: Operands, options: Options) -> Tensor:
+    x, weight, bias, labels, class_weights, logits = operands
+    if logits is None:
+        logits = torch.nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        logits = logits.float() * options.scale
+        logits = options.cap * logits.tanh() if options.cap else logits
+    return torch.nn.functional.cross_entropy(
+        logits.float(),
+        labels,
+        None if class_weights is None else class_weights.float(),
+        ignore_index=options.ignore_index,
+        reduction=options.reduction,
+        label_smoothing=options.smoothing,
+    )

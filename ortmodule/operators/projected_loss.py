@@ -1,0 +1,136 @@
+"""A final projection and its cross entropy, as one operator. `ortmodule.skipping.heads` makes the nodes.
+
+    loss, rows, statistics = ProjectedCrossEntropy(x, weight, bias, labels, class_weights, logits, watch)
+
+`logits` is given when the graph computes them anyway. The gradient goes straight to `x`, `weight` and `bias`, unless
+the logits are a result of the graph and the `watch` finds that somebody looks at their gradient.
+"""
+
+import dataclasses
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ortmodule.capture import internals
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.values import HOST, INT64, Type, attributes_of, type_of
+from ortmodule.operators.autograd import Recording
+from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
+from ortmodule.skipping.shortcuts import fork
+from ortmodule.skipping.tally import tally_of
+from ortmodule_kernels import cross_entropy
+from ortmodule_kernels.cross_entropy import Operands, Options
+
+PROJECTED_LOSS = "ortmodule::ProjectedCrossEntropy"
+_GRADIENT = f"{PROJECTED_LOSS}Grad"  # (dloss, rows, statistics, loan, *operands) -> those of the operands in `of`
+_BORROW = "ortmodule::Borrow"  # (x) -> (x, loan), where autograd does not check that x is unchanged
+
+_OPERANDS, _LOGITS = len(Operands._fields), Operands._fields.index("logits")
+_GRADIENT_INPUTS = [Wants.TENSOR] * 3 + [Wants.PYTHON] + [Wants.TENSOR] * _OPERANDS
+
+
+def _options(node: ir.Node, logits: ir.Value | None) -> Options:
+    given = {name: value for name, value in attributes_of(node).items() if name != "of"}
+    return Options(**given, has_logits=logits is not None)
+
+
+@binder(PROJECTED_LOSS)
+def _bind(node: ir.Node) -> Call:
+    options = _options(node, node.inputs[_LOGITS])
+
+    def differentiable_projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        loss = cross_entropy.reference(Operands(*inputs[:_OPERANDS]), options)
+        return loss, loss.new_empty(0, dtype=torch.int64), loss.new_empty(0, 2)  # only the fast gradient reads these
+
+    return Call(differentiable_projected_loss, [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON])
+
+
+@binder(PROJECTED_LOSS, fast=True)
+def _bind_fast(node: ir.Node) -> Call:
+    options, tally = _options(node, node.inputs[_LOGITS]), tally_of(node)
+
+    def projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        operands = Operands(*inputs[:_OPERANDS])
+        loss, rows, statistics = cross_entropy.forward(operands, options)
+        tally.add(len(operands.x), len(rows), operands.weight.numel() * (not options.has_logits))
+        return loss, rows, statistics
+
+    return Call(projected_loss, [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON])
+
+
+@gradient(PROJECTED_LOSS)
+def _gradient(g: Builder, node: ir.Node, dloss: ir.Value, *_: None) -> list[ir.Value | None]:
+    *operands, watch = node.inputs
+    trainable = {index: value for index, value in enumerate(operands) if value and value.meta.get("requires_grad")}
+    routes = {tuple(index for index in trainable if index < 3): dloss}
+    if watch is not None:
+        routes = dict(zip([*routes, (_LOGITS,)], fork(g, dloss, watch)))
+    loan = None
+    if (logits := operands[_LOGITS]) is not None:
+        with g.right_after(node.outputs[0]):
+            operands[_LOGITS], loan = g.node(_BORROW, [logits], [type_of(logits), Type(INT64, (), HOST)]).outputs
+    found: dict[int, ir.Value] = {}
+    for of, dy in routes.items():
+        if of and of[0] in trainable:
+            types = [type_of(trainable[index]) for index in of]
+            inputs = [dy, *node.outputs[1:], loan, *operands]
+            found |= zip(of, g.node(_GRADIENT, inputs, types, of=list(of), **attributes_of(node)).outputs)
+    return [found.get(index) for index in range(_OPERANDS)]
+
+
+@binder(_GRADIENT)
+def _bind_gradient(node: ir.Node) -> Call:
+    options, of = _options(node, node.inputs[-1]), node.attributes["of"].as_ints()
+
+    def call(*inputs: Any) -> list[Tensor]:
+        operands = Operands(*inputs)
+        return [cross_entropy.reference(operands if _LOGITS in of else operands._replace(logits=None), options)]
+
+    def differentiable_projected_loss_grad(dloss: Tensor, *inputs: Any) -> Any:
+        _, recording = Recording.run(call, inputs[-_OPERANDS:], of, detach=not torch.is_grad_enabled())
+        return recording.gradients([dloss])
+
+    return Call(differentiable_projected_loss_grad, _GRADIENT_INPUTS)
+
+
+@binder(_GRADIENT, fast=True)
+def _bind_fast_gradient(node: ir.Node) -> Call:
+    options, of, tally = _options(node, node.inputs[-1]), node.attributes["of"].as_ints(), tally_of(node)
+    wanted = [index in of for index in range(3)]
+
+    def projected_loss_grad(dloss: Tensor, rows: Tensor, statistics: Tensor, loan: Any, *inputs: Any) -> Any:
+        operands, own = Operands(*inputs), options
+        if loan is not None and loan.was_edited():
+            operands, own = operands._replace(logits=None), dataclasses.replace(options, has_logits=False)
+            _, rows, statistics = cross_entropy.forward(operands, own)
+        if _LOGITS in of:
+            return cross_entropy.logits_gradient(dloss, rows, statistics, operands, own, inputs[_LOGITS].dtype)
+        tally.add(len(operands.x), len(rows), operands.weight.numel() * sum(wanted[:2]))
+        gradients = cross_entropy.backward(dloss, rows, statistics, operands, own, wanted)
+        return gradients if len(of) > 1 else gradients[0]
+
+    return Call(projected_loss_grad, _GRADIENT_INPUTS)
+
+
+class _Loan:
+    """Eager's backward does not read the logits, so the caller may edit them. This tells, and holds no memory."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._witness = x.detach()
+        self._witness.data = x.new_empty(0)
+        self._version = internals.versions_of([x])
+
+    def was_edited(self) -> bool:
+        return internals.versions_of([self._witness]) != self._version
+
+
+@kernel(_BORROW, view=True)
+def borrow(x: Tensor) -> tuple[Tensor, None]:
+    return x, None
+
+
+@kernel(_BORROW, view=True, fast=True)
+def borrow_unchecked(x: Tensor) -> tuple[Tensor, _Loan]:
+    return x.data, _Loan(x)

@@ -1,0 +1,206 @@
+"""Finds a final projection with its cross entropy in a forward graph, and makes one node of the two."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from graph_transformers.inference import constant_of
+from graph_transformers.passes import disconnect
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.sizes import product_of
+from ortmodule.graph.values import (
+    FLOAT,
+    HALVES,
+    HOST,
+    INT64,
+    Type,
+    attributes_of,
+    device_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    type_of,
+)
+from ortmodule.operators.aten import ATEN
+from ortmodule.operators.matmul import flip
+from ortmodule.operators.projected_loss import PROJECTED_LOSS
+from ortmodule.settings import Settings
+from ortmodule.skipping.shortcuts import new_watch
+from ortmodule_kernels.cross_entropy import MOST_CLASSES
+
+LEAST_CLASSES = 1024  # fewer logits than this are no larger than the other activations
+
+
+@dataclass
+class _Head:
+    """The way from a MatMul to a loss. `steps` are the values on it, each with its axis of classes, last one first."""
+
+    labels: ir.Value
+    class_weights: ir.Value | None
+    options: dict[str, Any]
+    steps: list[tuple[ir.Value, int]] = field(default_factory=list)
+    finished: int = 0  # how many of `steps` come after all arithmetic; 0 if there is none
+    bias: ir.Value | None = None
+
+
+def fuse_heads(graph: ir.Graph, settings: Settings) -> list[str]:
+    """Gives the name of the rewrite for each time that it was made."""
+    skips_rows = settings.enable_compute_optimizer and settings.enable_label_sparse_optimizer
+    fired: list[str] = []
+    for node in list(graph):
+        if (head := _read_loss(node)) and _trace_logits(head, inputs_of(node)[0]) and _can_fuse(head, node):
+            may_wait = device_of(head.labels) == "cpu" or not fired  # a GPU is waited for once at most
+            _replace(graph, node, head, skips_rows and may_wait)
+            fired.append("projected_cross_entropy")
+    return fired
+
+
+def _read_loss(node: ir.Node) -> _Head | None:
+    attributes, (_, labels, weights, *rest) = attributes_of(node), [*node.inputs, None, None, None]
+    if operator_of(node) == "SoftmaxCrossEntropyLoss" and not any(value.uses() for value in node.outputs[1:]):
+        options = {"reduction": "mean", "ignore_index": -100} | attributes
+    elif operator_of(node) == ATEN and attributes["operator"] == "cross_entropy_loss":
+        reduction, ignored, smoothing = (constant_of(value) for value in rest[:3])
+        if reduction is None or ignored is None or smoothing is None or not 0 <= smoothing <= 1:
+            return None
+        name = ["none", "mean", "sum"][int(reduction)]
+        options = {"reduction": name, "ignore_index": int(ignored), "smoothing": float(smoothing)}
+    else:
+        return None
+    return _Head(labels, weights, options) if labels is not None and labels.dtype == INT64 else None
+
+
+def _trace_logits(head: _Head, value: ir.Value) -> bool:
+    """Walk up from the loss: past views and casts, at most one tanh and constant factors, then a bias, to a MatMul."""
+    axis, factor, cap = 1, 1.0, 0.0
+    while (node := value.producer()) is not None and axis < rank_of(value):
+        head.steps.append((value, axis))
+        operator, inputs, is_last = operator_of(node), inputs_of(node), axis == rank_of(value) - 1
+        if operator == "MatMul":
+            head.options |= {"scale": factor, "cap": cap}
+            return is_last and rank_of(inputs[1]) == 2
+        if operator in ("Mul", "Add") and rank_of(inputs[0]) < rank_of(inputs[1]):
+            inputs.reverse()
+        if not inputs or not rank_of(inputs[0]):
+            return False
+        source = inputs[0]
+        if operator == "Transpose":
+            axis = node.attributes["perm"].as_ints()[axis]
+        elif operator == "Reshape" and is_last and shape_of(source)[-1] == shape_of(value)[-1]:
+            axis = rank_of(source) - 1
+        elif operator == "Slice" and (axes := constant_of([*node.inputs, None][3])) is not None:
+            if axis in axes % rank_of(value):
+                return False
+        elif operator not in ("Identity", "Cast", "ortmodule::Copy"):
+            number = constant_of(inputs[1], 1) if operator in ("Mul", "Div") else None
+            if head.bias is not None or shape_of(source) != shape_of(value):
+                return False
+            if number is not None and 0 < abs(number.item()) < float("inf"):
+                factor *= float(number.item()) ** (1 if operator == "Mul" else -1)
+            elif operator == "Tanh" and not cap:
+                factor, cap = 1.0, factor
+            elif operator == "Add" and is_last and shape_of(inputs[1]) == shape_of(value)[-1:]:
+                head.bias = inputs[1]
+            else:
+                return False
+            head.finished = head.finished or len(head.steps)
+        value = source
+    return False
+
+
+def _can_fuse(head: _Head, loss: ir.Node) -> bool:
+    values = [value for value, _ in head.steps]
+    product, (logits, *_) = values[-1], values
+    classes, operands = shape_of(product)[-1], [*values, head.labels, head.class_weights, head.bias]
+    rows = shape_of(logits)[:1] + shape_of(logits)[2:]
+    return (
+        isinstance(classes, int)
+        and LEAST_CLASSES <= classes <= MOST_CLASSES
+        and product.dtype in (FLOAT, *HALVES)
+        and all(value.dtype in (FLOAT, product.dtype) for value in values)
+        and all(value is None or device_of(value) == device_of(product) for value in operands)
+        and shape_of(head.labels) == rows
+        and (head.class_weights is None or type_of(head.class_weights)[:2] == (logits.dtype, (classes,)))
+        # Another gradient into the logits would need the projection's backward anyway.
+        and not any(_passes_gradients(reader) for reader in _other_readers(head, loss))
+        and not any(_moves_rows(value) for value in values[_read_position(head) :] if _is_read(head, loss))
+    )
+
+
+def _read_position(head: _Head) -> int:
+    """Of the value among `steps` that the node reads as logits. Their gradient must pass every result on the way."""
+    results = [position for position, (value, _) in enumerate(head.steps) if value.is_graph_output()]
+    return min([(head.finished or len(head.steps)) - 1, *results])
+
+
+def _other_readers(head: _Head, loss: ir.Node) -> list[ir.Node]:
+    own = {loss, *(value.producer() for value, _ in head.steps)}
+    return [reader for value, _ in head.steps for reader in value.consumers() if reader not in own]
+
+
+def _is_read(head: _Head, loss: ir.Node) -> bool:
+    return any(value.is_graph_output() for value, _ in head.steps) or bool(_other_readers(head, loss))
+
+
+def _passes_gradients(node: ir.Node) -> bool:
+    return node.op_type != "StopGradient" and any(dtype_of(value).is_floating_point() for value in node.outputs)
+
+
+def _moves_rows(value: ir.Value) -> bool:
+    return operator_of(value.producer()) in ("Slice", "Transpose")
+
+
+def _replace(graph: ir.Graph, loss: ir.Node, head: _Head, skips_rows: bool) -> None:
+    g = Builder(graph, before=loss)
+    g.metadata = {"source": loss.metadata_props.get("source", "")}
+    product, result = head.steps[-1][0], loss.outputs[0]
+    x, weight = inputs_of(product.producer())  # type: ignore[arg-type]
+    count, classes = product_of(shape_of(x)[:-1]), shape_of(product)[-1]
+    labels = g.reshape(head.labels, (product_of(shape_of(head.labels)),))
+    places = _places(g, head) if any(_moves_rows(value) for value, _ in head.steps) else None
+    if places is not None:  # the labels move to the projection's rows, so that the logits need not move to theirs
+        ignored = g.full(Type(INT64, (count,), device_of(x)), head.options["ignore_index"])
+        labels = g.ScatterElements(ignored, places, labels, like=ignored)
+    logits = g.reshape(head.steps[_read_position(head)][0], (count, classes)) if _is_read(head, loss) else None
+    outputs = [graph.outputs.index(value) for value, _ in head.steps if value.is_graph_output()]
+    watch = new_watch(g, outputs) if outputs else None
+
+    bias = head.bias and _uncast(g, head.bias)
+    operands = [g.reshape(x, (count, shape_of(x)[-1])), _uncast(g, flip(g, weight)), bias, labels, head.class_weights]
+    each = head.options["reduction"] == "none"
+    used = Type(INT64, (ir.SymbolicDim(None),), device_of(x))
+    types = [Type(FLOAT, (count,) * each, used.device), used, Type(FLOAT, (*used.shape, 2), used.device)]
+    fused = g.node(PROJECTED_LOSS, [*operands, logits, watch], types, skips_rows=int(skips_rows), **head.options)
+    value = fused.outputs[0]
+    if each and places is not None:
+        value = g.Gather(value, places, shape=shape_of(places))
+    result.replace_all_uses_with(g.reshape(g.cast(value, dtype_of(result)), shape_of(result)))
+    disconnect(loss)
+    graph.remove(loss)
+
+
+def _places(g: Builder, head: _Head) -> ir.Value:
+    """For each label, the number of its row in the projection: the numbers take the way that the logits take."""
+    product = head.steps[-1][0]
+    count = product_of(shape_of(product)[:-1])
+    places = g.Range(g.size(0), g.size(count), g.size(1), like=Type(INT64, (count,), device_of(product)))
+    for value, axis in reversed(head.steps):
+        shape = tuple(1 if index == axis else dim for index, dim in enumerate(shape_of(value)))
+        if (node := value.producer()) and _moves_rows(value):
+            like = type_of(places)._replace(shape=shape)
+            places = g.op(node.op_type, places, *node.inputs[1:], like=like, **attributes_of(node))
+        places = g.reshape(places, shape)
+    return g.reshape(places, (product_of(shape_of(places)),))
+
+
+def _uncast(g: Builder, value: ir.Value) -> ir.Value:
+    """The float32 value behind a 16-bit copy. The kernels round it as they read it."""
+    node = value.producer()
+    if operator_of(node) == "Transpose" and node is not None and rank_of(value) == 2:
+        return g.transpose(_uncast(g, inputs_of(node)[0]), node.attributes["perm"].as_ints())
+    if operator_of(node) == "Cast" and node is not None and type_of(inputs_of(node)[0]).dtype == FLOAT:
+        return value if device_of(inputs_of(node)[0]) == HOST else inputs_of(node)[0]
+    return value
