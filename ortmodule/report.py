@@ -14,6 +14,7 @@ from ortmodule.executor.profiling import Profile, now
 from ortmodule.fallback import Cause
 from ortmodule.graph.values import operator_of
 from ortmodule.operators.aten import ATEN
+from ortmodule.saved import Saved, megabytes
 from ortmodule.saving import to_proto
 from ortmodule.skipping import tally
 
@@ -40,6 +41,7 @@ class Report:
     fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
     `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
     multiplications `asked` so far of the matrix products that can skip rows, and how many of them were `skipped`.
+    `saved`: for each training graph, the `size` and `description` of what its first call kept for backward.
     """
 
     def __init__(self, title: str, record: Record) -> None:
@@ -52,6 +54,7 @@ class Report:
         self.programs = [program.source for program in programs]
         self.kernels = collections.Counter(kernel for program in programs for kernel in program.kernels or ())
         self.skipped = tally.total(node for program in programs for node in program.graph)
+        self.saved = [plan.saved for _, plan in self._plans if plan.saved is not None]
 
     @functools.cached_property
     def graphs(self) -> list[onnx.ModelProto]:
@@ -85,7 +88,8 @@ class Report:
                 *_counted("Rewrites", self.rewrites),
                 *_counted("Kernels", kernels),
                 *_counted("ATen nodes", aten),
-                *_listed("Skipped", [str(self.skipped)] if self.skipped.asked else []),
+                *(_listed("Skipped", [str(self.skipped)]) if self.skipped.asked else []),
+                *(_section("Saved", _describe_saved(self.saved)) if any(self.saved) else []),
                 *(_listed("Near misses", self.near_misses) if self.near_misses else []),
                 *_listed("Graph breaks", self.graph_breaks),
                 *_listed("Fallbacks", self.fallbacks),
@@ -101,6 +105,14 @@ def _describe(mode: str, plan: Plan) -> str:
     )
     sizes = f"symbolic {', '.join(dims)}" if dims else "static sizes"
     return f"{mode}, {len(plan.nodes)} nodes, {len(plan.programs)} programs, {sizes}"
+
+
+def _describe_saved(graphs: list[list[Saved]]) -> list[str]:
+    sizes = [sum(value.size for value in saved) for saved in graphs]
+    most = graphs[sizes.index(max(sizes))]
+    whose = "" if len(graphs) == 1 else ", by the graph that keeps most"
+    largest = [str(value) + f" (×{count})" * (count > 1) for value, count in collections.Counter(most).items()]  # noqa: RUF001
+    return [f"{megabytes(max(sizes))} in {len(most)} tensors for backward{whose}", *largest[: MAX_ITEMS - 1]]
 
 
 def _listed(title: str, items: list[str]) -> list[str]:

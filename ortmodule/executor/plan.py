@@ -15,6 +15,7 @@ from ortmodule.executor.program import Program, emit, place_on_host
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import ancestors, extract
 from ortmodule.graph.values import HOST, device_of, inputs_of, name_of, operator_of
+from ortmodule.saved import Saved
 from ortmodule_kernels import choice
 
 YIELD = "com.microsoft::YieldOp"
@@ -33,6 +34,7 @@ class Plan:
         self.values = {name_of(v): v for v in [*graph.inputs, *(v for node in graph for v in node.outputs)]}
         self.yield_position = next((i for i, n in enumerate(self.nodes) if operator_of(n) == YIELD), len(self.nodes))
         self.programs: list[Program] = []
+        self.saved: list[Saved] | None = None  # what the first call kept for backward
         self.profile: Profile | None = None  # while a step is being timed
         self._ranges: dict[Any, Range] = {}
         self._lock = threading.RLock()

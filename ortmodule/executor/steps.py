@@ -11,6 +11,7 @@ from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
 from ortmodule.executor.stages import Stage, split_backward
 from ortmodule.graph.values import inputs_of, name_of
+from ortmodule.saved import measure_saved
 from ortmodule.skipping.shortcuts import closed_routes, watches_among
 
 SMALLEST_STAGE = 4 << 20  # bytes of gradients. A stage costs tens of microseconds, which only DDP repays below this.
@@ -40,12 +41,15 @@ class TrainingStep:
         owned = dict(zip(self.outputs, orders))
         self.forward = plan.range("forward", self.inputs, [*self.outputs, *saved], owned=owned, with_effects=True)
         self.replay = Replay(plan, self.inputs, saved)
+        self.saved = [plan.values[name] for stage in stages for name in stage.saved]
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [_StageRunner(plan, stage, number) for number, stage in zip(range(len(stages))[::-1], stages)]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         call = self.replay.remember(inputs)
         values = _run_forward(self.plan, self.forward, dict(zip(self.inputs, inputs)))
+        if self.plan.saved is None:
+            self.plan.saved = measure_saved(self.saved, values, inputs)
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
         outputs = [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
         tokens: dict[tuple[Stage, Stage], Tensor] = {}

@@ -1,7 +1,7 @@
 """The setting `outputs`: a module's result, with None in place of the outputs that the caller does not read."""
 
 import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +30,9 @@ def keep_only(result: Any, names: Sequence[str]) -> tuple[Any, list[str]]:
     kept = {key: value if str(key) in names else None for key, value in members.items()}
     if fields is not None:
         return kind(**kept), known
+    if isinstance(result, OrderedDict | defaultdict):
+        (copy := result.copy()).update(kept)
+        return copy, known
     return kind(kept if isinstance(result, Mapping) else list(kept.values())), known
 
 

@@ -35,6 +35,16 @@ def test_blocks_are_found_dropout_is_replayed_and_far_less_is_saved(monkeypatch)
     torch.testing.assert_close(found[1][1], found[0][1])
 
 
+def test_explain_shows_what_is_saved_and_skipped():
+    wrapped, inputs = ORTModule(LanguageModel(1100, depth=1)), batch(0, vocabulary=1100)
+    total = saved_bytes(wrapped, *inputs)
+    (saved,), text = explain(wrapped).saved, str(explain(wrapped))
+    assert 0 <= total - sum(value.size for value in saved) <= sum(x.untyped_storage().nbytes() for x in inputs)
+    assert saved[0].size == 3 * 12 * 1100 * 4
+    assert "0.2 MB: float32[36, 1100] from Add at language_models.py:" in text
+    assert "GFLOP so far, in the products that can skip rows" in text
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return (x + super().forward(x)).relu()
