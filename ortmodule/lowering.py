@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ortmodule.diagnostics import dump_generated_kernels
 from ortmodule.folding import fold_neighbours
 from ortmodule.fusion import fuse
 from ortmodule.graph.builder import Builder
@@ -19,7 +20,10 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
     drop_markers(graph)
     clean_up(graph)
     fold_neighbours(graph)
-    fuse(graph)
+    if settings.use_triton:
+        fuse(graph)
+    if settings.triton_debug:
+        dump_generated_kernels(graph)
     skip_zero_rows(graph)
 
 

@@ -43,7 +43,8 @@ def build_step(
     graph, by_user = apply_user_rules(graph, settings.rules, title)
     if by_user.fired:
         clean_up(graph)
-    for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, settings.use_flash_attention)):
+    use_flash = settings.use_triton and settings.use_flash_attention
+    for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, use_flash)):
         record.rewrites += outcome.fired
         record.near_misses += outcome.near_misses
     record.rewrites += prepare_for_fusion(graph)

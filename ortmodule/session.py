@@ -1,6 +1,7 @@
 """One wrapper's life: its calls, its compilations and its fallbacks. It never holds the module, nor its weights."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import logging
@@ -18,6 +19,7 @@ from ortmodule.capture import internals
 from ortmodule.capture.export import PARAMETER_PREFIX, export
 from ortmodule.capture.frames import FrontEnd
 from ortmodule.capture.interpreter import first_line_of
+from ortmodule.diagnostics import MemoryLog
 from ortmodule.executor.steps import TrainingStep
 from ortmodule.fallback import (
     Cause,
@@ -32,7 +34,7 @@ from ortmodule.pipeline import build_step
 from ortmodule.progress import Progress
 from ortmodule.report import Record
 from ortmodule.settings import Settings
-from ortmodule_kernels import cache
+from ortmodule_kernels import cache, choice
 
 _log = logging.getLogger("ortmodule")
 
@@ -76,8 +78,13 @@ class Session:
         self.stop: list[Any] = []
         self._current = _Current()
         self._front_end = FrontEnd(self, settings.fallback_retry)
+        self._run = self._front_end.run
+        if settings.print_memory_stats:
+            self._run = functools.partial(MemoryLog(title).watch, self._run)
         if settings.cache_dir:
             cache.set_cache_dir(settings.cache_dir)
+        if settings.enable_tuning is not None:
+            choice.set_tuning(settings.enable_tuning)
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if transform := internals.active_transform():
@@ -87,7 +94,7 @@ class Session:
         outer, call = current.call, _Call(module, args, kwargs)
         current.call = call
         try:
-            result = self._front_end.run(forward, args, kwargs, self.settings.outputs if module.training else ())
+            result = self._run(forward, args, kwargs, self.settings.outputs if module.training else ())
         finally:
             current.call = outer
             if call.progress:

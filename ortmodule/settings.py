@@ -15,10 +15,9 @@ from typing import Any
 
 from graph_transformers import Rule, RuleError, load_rules
 from ortmodule.fallback import FallbackPolicy
+from ortmodule.notices import PREFIX, review_environment
 from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.skipping.outputs import output_names
-
-PREFIX = "ORTMODULE_"
 
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -97,11 +96,19 @@ class Settings:
     )
     enable_label_sparse_optimizer: bool = setting(True, boolean, "Skip the rows of ignored labels.")
     enable_embedding_sparse_optimizer: bool = setting(True, boolean, "Skip padding and other rows that nothing reads.")
+    use_triton: bool = setting(
+        True, boolean, "Generate fused kernels: Triton on a GPU, C++ on the CPU. 0 also rules out Triton attention."
+    )
+    enable_tuning: bool | None = setting(
+        None, boolean, "Time the kernels that could run an operator. With 0, the whole process takes the likely winner."
+    )
     log_level: LogLevel = setting(
         LogLevel.WARNING,
         member_of(LogLevel),
         "`INFO` logs each compilation, `VERBOSE` also its programs. `ERROR` hides warnings and progress.",
     )
+    print_memory_stats: bool = setting(False, boolean, "Print the memory in use around each forward and backward.")
+    triton_debug: bool = setting(False, boolean, "Write each generated kernel and its steps to `./triton_debug`.")
     save_onnx: bool = setting(False, boolean, "Save each graph after each stage.")
     onnx_prefix: str = setting("", text, "How the names of saved graphs begin.")
     save_onnx_path: str = setting("", text, "The folder for saved graphs; by default the current one.")
@@ -111,15 +118,16 @@ class Settings:
 
 
 TABLE = {field.name: field for field in dataclasses.fields(Settings)}
+DEFAULTS: dict[str, Any] = {name: field.default for name, field in TABLE.items()}  # ortmodule.legacy changes some
 
 
 def from_environment(name: str, default: Any) -> Any:
     variable = PREFIX + name.upper()
     value = os.environ.get(variable, "").strip()
-    return _parse(name, variable, value) if value else default
+    return parse(name, variable, value) if value else default
 
 
-def _parse(name: str, label: str, value: Any) -> Any:
+def parse(name: str, label: str, value: Any) -> Any:
     try:
         return TABLE[name].metadata["parse"](value)
     except RuleError:
@@ -135,15 +143,17 @@ def resolve(debug_options: DebugOptions | None, keywords: dict[str, Any]) -> Set
         if name not in TABLE:
             close = difflib.get_close_matches(name, TABLE, n=1)
             raise TypeError(f"ORTModule has no setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-    values = {name: field.default for name, field in TABLE.items()}
+    values = dict(DEFAULTS)
     if debug_options is not None:
         saving = debug_options.save_onnx_models
         values |= {"save_onnx": saving.save, "onnx_prefix": saving.name_prefix, "save_onnx_path": saving.path}
         values["log_level"] = debug_options.logging.log_level
     for name, default in values.items():
         given = keywords.get(name)
-        values[name] = from_environment(name, default) if given is None else _parse(name, name, given)
-    settings = Settings(**values)  # type: ignore[arg-type]
+        values[name] = from_environment(name, default) if given is None else parse(name, name, given)
+    settings = Settings(**values)
+    if settings.log_level <= LogLevel.WARNING:
+        review_environment(TABLE)
     if settings.save_onnx:
         check_saving(settings.save_onnx_path or os.getcwd(), settings.onnx_prefix)
     return settings

@@ -85,6 +85,13 @@ def restore(module: nn.Module, debug_options: DebugOptions | None, settings: dic
     return ORTModule(module, debug_options, **settings)
 
 
+def reconfigure(wrapper: Any, debug_options: DebugOptions | None, settings: dict[str, Any]) -> None:
+    """Start afresh, with these arguments on top of those that the wrapper was made with."""
+    (old_options, old_settings), patch = wrapper._ortmodule_arguments, wrapper._ortmodule_patch
+    ORTModule.__init__(wrapper, wrapper, debug_options or old_options, **(old_settings | settings))
+    wrapper.forward = patch
+
+
 def unwrap(module: Any) -> nn.Module:
     return module._ortmodule_inner if isinstance(module, ORTModule) else module
 

@@ -19,6 +19,7 @@ def stages() -> list[tuple[str, list[str], float]]:
     return [
         ("tests", ["-m", "pytest", "-q", "-m", "gpu", *workers], 270),
         ("attention benchmark", ["benchmarks/attention.py", "speed", "--device", "cuda", "--bf16"], 200),
+        ("optimizer benchmark", ["benchmarks/optimizer.py", "--device", "cuda"], 160),
         ("training benchmark", ["benchmarks/measure.py", "speed", *WORKLOADS, "--device", "cuda"], 0),
     ]
 

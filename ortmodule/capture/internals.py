@@ -12,6 +12,8 @@ from torch.utils import _pytree
 from ortmodule.capture.audit import Audit
 
 leaves = _pytree.tree_leaves
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
 unobserved = Audit.paused
 without_autocast = torch._C._DisableAutocast

@@ -1,0 +1,8 @@
+import pytest
+
+from ortmodule import notices
+
+
+@pytest.fixture(autouse=True)
+def no_notice_given_yet(monkeypatch):
+    monkeypatch.setattr(notices, "_given", set())
