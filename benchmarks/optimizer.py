@@ -1,6 +1,6 @@
-"""Times the fused unscale, FusedAdam and FP16_Optimizer against the same work in torch calls.
+"""Times the fused unscale, GradScaler, FusedAdam and FP16_Optimizer against the same work in torch calls.
 
-python benchmarks/optimizer.py [--device cuda] [--bf16] [unscale] [adam] [step]
+python benchmarks/optimizer.py [--device cuda] [--bf16] [unscale] [scaler] [adam] [step]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from ortmodule.amp import unscale_fp16_grads_into_fp32_grads
+from ortmodule.amp import GradScaler, unscale_fp16_grads_into_fp32_grads
 from ortmodule.optim import AdamWMode, FP16_Optimizer, FusedAdam
 
 SCALE = 1024.0
@@ -79,6 +79,16 @@ def unscale(name: str, dtype: torch.dtype, device: str) -> None:
         report(f"unscale, {mode}, {name}", ours, theirs, "loop", share * ("large" in name))
 
 
+def scaler(name: str, dtype: torch.dtype, device: str) -> None:
+    def rival(kind: type[torch.amp.GradScaler]) -> Callable[[], None]:
+        own = kind(device, init_scale=1.0001)  # so that gradients never become subnormal
+        optimizer = torch.optim.SGD(parameters(SHAPES[name], torch.float32, device))
+        own.scale(torch.zeros((), device=device))
+        return lambda: own.unscale_(optimizer) or own.update()
+
+    report(f"GradScaler, {name}", *milliseconds(rival(GradScaler), rival(torch.amp.GradScaler)), "torch's")
+
+
 def adam(name: str, dtype: torch.dtype, device: str) -> None:
     ours = FusedAdam(
         parameters(SHAPES[name], torch.float32, device), weight_decay=0.01, adam_w_mode=AdamWMode.ADAMW_TORCH
@@ -114,7 +124,7 @@ def step(name: str, dtype: torch.dtype, device: str) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (unscale, adam, step)}
+    parts = {part.__name__: part for part in (unscale, scaler, adam, step)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--device", default="cpu")

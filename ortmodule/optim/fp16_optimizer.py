@@ -225,5 +225,7 @@ def _refuse_what_cannot_be_wrapped(optimizer: Any, keywords: dict[str, Any]) -> 
         raise TypeError(f"FP16_Optimizer has no argument {min(keywords)!r}")
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, FP16_Optimizer):
         raise TypeError(f"FP16_Optimizer wraps a plain torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if any(hasattr(parameter, "placements") for group in optimizer.param_groups for parameter in group["params"]):
+        raise TypeError("FP16_Optimizer cannot take the norm of sharded gradients; use FSDP's own mixed precision")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS takes new gradients in the middle of a step, which an overflow could not undo")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from ortmodule.optim import AdamWMode, FusedAdam
+from ortmodule.optim import AdamWMode, FP16_Optimizer, FusedAdam
 from ortmodule_kernels import choice
 
 
@@ -159,5 +159,7 @@ def test_sharded_parameters(tmp_path):
             weight.grad = weight.detach().cos()
             FusedAdam([weight], lr=0.1).step()
         assert_close(sharded.full_tensor(), plain)
+        with pytest.raises(TypeError, match="sharded"):
+            FP16_Optimizer(FusedAdam([sharded]))
     finally:
         torch.distributed.destroy_process_group()
