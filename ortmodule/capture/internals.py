@@ -16,6 +16,9 @@ flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
 unobserved = Audit.paused
+_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+_is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+set_grad_mode = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch._C._autograd._profiler_enabled
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -39,13 +42,17 @@ def active_transform() -> str | None:
     return None
 
 
-def is_batched(gradient: Tensor) -> bool:
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_functorch_wrapped_tensor(gradient)
+def is_batched(x: Any) -> bool:
+    return isinstance(x, Tensor) and (_is_legacy_batched(x) or _is_functorch_wrapped(x))
 
 
 def is_view_of(x: Tensor, y: Tensor) -> bool:
     return x is y or (x._base is not None and x._base is (y if y._base is None else y._base))
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its Python preamble, which serves only torch.func transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def versions_of(inputs: Sequence[Any]) -> list[int]:

@@ -141,9 +141,12 @@ class _Writer:
         arguments = [self._argument(value, wants, device) for value, wants in zip(node.inputs, call.wants, strict=True)]
         arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
         label = f"host_{node.op_type}" if on_host else getattr(call.function, "__name__", node.op_type)
-        statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
-        if not on_host:
-            self.calls.setdefault(self._global(call.function, label), node)
+        if operator_of(node) == "Identity":
+            statement = arguments[0]
+        else:
+            statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
+            if not on_host:
+                self.calls.setdefault(self._global(call.function, label), node)
         if node.outputs:
             statement = f"{', '.join(map(self.variable, node.outputs))} = {statement}"
         if call.is_view:
@@ -167,7 +170,9 @@ class _Writer:
                     text = f"{self._global(copy, 'copy')}({text}, order={order})"
                 else:
                     taken |= roots
-                    if order is not None:
+                    if order is not None and order == sorted(order):
+                        text = f"{text}.contiguous()"
+                    elif order is not None:
                         text = f"{self._global(_in_order, 'in_order')}({text}, {order})"
             self.lines.append(f"values[{name!r}] = {text}")
 

@@ -14,7 +14,7 @@ from ortmodule.graph.values import HOST, device_of
 class Replay:
     def __init__(self, fast: Plan, inputs: Sequence[str], saved: Sequence[str]) -> None:
         self._fast, self.inputs, self.saved = fast, inputs, saved
-        draws = [node for node in fast.nodes if node.metadata_props.get("effect")]
+        draws = [node for node in fast.nodes if node.metadata_props.get("effect") in ("random", "other")]
         devices = {n.attributes.get_string("generator") or device_of(v) for n in draws for v in n.outputs} - {HOST}
         self.generators = [_generator_of(torch.device(device)) for device in sorted(devices)]
 

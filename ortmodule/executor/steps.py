@@ -55,7 +55,7 @@ class TrainingStep:
         tokens: dict[tuple[Stage, Stage], Tensor] = {}
         for runner in self.stages:
             stage = runner.stage
-            results = Backward.apply(
+            results = _apply_stage(
                 (runner, values, outputs, call),
                 *[inputs[index] for index in stage.inputs],
                 *[outputs[index] for index in stage.inner_outputs],
@@ -71,8 +71,12 @@ class TrainingStep:
 
 
 def _run_forward(plan: Plan, forward: Range, values: dict[str, Any]) -> dict[str, Any]:
-    with torch.no_grad():
+    grad_mode = torch.is_grad_enabled()
+    internals.set_grad_mode(False)  # `torch.no_grad` costs as much as a small kernel
+    try:
         PartialGraphExecutionState(plan, values).run(forward)
+    finally:
+        internals.set_grad_mode(grad_mode)
     return values
 
 
@@ -84,14 +88,17 @@ class Backward(torch.autograd.Function):
         ctx.runner, values, outputs, ctx.call = call
         stage = ctx.runner.stage
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[values[name] for name in stage.saved])
+        ctx.save_for_backward(*map(values.__getitem__, stage.saved))
         ctx.others = {name: values[name] for name in (*stage.sizes, *stage.recordings)}
         return *[outputs[index] for index in stage.outputs], *[_token() for _ in stage.receives]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         runner, stage = ctx.runner, ctx.runner.stage
-        values = {name: dy for name, dy in zip(stage.outputs.values(), gradients) if dy is not None}
+        values = {}
+        for name, dy in zip(stage.outputs.values(), gradients):
+            if dy is not None:
+                values[name] = dy.to_dense() if dy.is_sparse else dy
         for token in gradients[len(stage.outputs) :]:
             if token is not None:
                 values.update(token.carried)
@@ -100,10 +107,13 @@ class Backward(torch.autograd.Function):
             values = runner.run(ctx, values)
         return (
             None,
-            *[values.get(name) for name in stage.inputs.values()],
-            *[values.get(name) for name in stage.inner_outputs.values()],
+            *map(values.get, stage.inputs.values()),
+            *map(values.get, stage.inner_outputs.values()),
             *[_carry({name: values[name] for name in names if name in values}) for names in stage.sends.values()],
         )
+
+
+_apply_stage = internals.plain_apply(Backward)
 
 
 def _token() -> Tensor:
@@ -130,10 +140,7 @@ class _StageRunner:
         saved = ctx.saved_tensors  # raises if one was changed in place, or an earlier backward has freed them
         if ctx.others is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        for name in arrived:
-            if getattr(values[name], "is_sparse", False) and name in stage.outputs.values():
-                values[name] = values[name].to_dense()
-        if torch.is_grad_enabled() or any(isinstance(x, Tensor) and internals.is_batched(x) for x in values.values()):
+        if torch.is_grad_enabled() or any(map(internals.is_batched, values.values())):
             plan, found = call.replay.plan, call.values()
             values.update((name, found[name]) for name in (*stage.saved, *ctx.others))
         else:
