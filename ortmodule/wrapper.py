@@ -19,6 +19,7 @@ from ortmodule.options import DebugOptions
 from ortmodule.report import Report
 from ortmodule.session import Session
 from ortmodule.settings import resolve
+from ortmodule_kernels import buffers
 
 _SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_arguments", "_ortmodule_patch")
 
@@ -45,6 +46,7 @@ class ORTModule(nn.Module):
         session = Session(type(module).__name__, resolve(debug_options, settings))
         for name, value in zip(("__dict__", *_SLOTS), (vars(module), module, session, (debug_options, settings), None)):
             object.__setattr__(self, name, value)
+        weakref.finalize(self, buffers.release).atexit = False
 
     @property
     def module(self) -> Any:

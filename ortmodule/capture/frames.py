@@ -53,7 +53,6 @@ _SETTINGS = {
     "run_gc_after_compile": False,
     "log_compilation_metrics": False,
 }
-_SUPPORTED_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
 _GLOBAL_HOOKS = [
     getattr(nn_module, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
@@ -72,6 +71,13 @@ class Client(Protocol):
     def capturing(self) -> contextlib.AbstractContextManager[Any]: ...
     def note_graph_break(self, cause: Cause) -> None: ...
     def note_fallback(self, cause: Cause) -> None: ...
+
+
+def _dynamo_settings() -> dict[str, Any]:
+    # A log message is sent after the graph instead of ending it. Libraries add methods such as `warning_once`.
+    logs = {method for name, method in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}
+    settings = _SETTINGS | {"reorderable_logging_functions": config.reorderable_logging_functions | logs}
+    return {name: value for name, value in settings.items() if hasattr(config, name)}
 
 
 def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -159,7 +165,7 @@ class _Callback:
             return _NEVER_TRACE
         if code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
             return _RUN_ALL_EAGERLY  # an autograd.Function that ended the graph is part of that break
-        with convert_frame.compile_lock, config.patch(_SUPPORTED_SETTINGS), self.call.audit.paused():
+        with convert_frame.compile_lock, config.patch(_dynamo_settings()), self.call.audit.paused():
             if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES):
                 result = _RUN_EAGERLY if under_a_mode() else self._compile(frame, cache_entry, Hooks(), frame_state)
             else:

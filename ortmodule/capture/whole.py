@@ -76,7 +76,9 @@ def _capture(
     sizes = symbolic_shapes.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     mode = fake_tensor.FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
     owned = dict([*module.named_parameters(), *module.named_buffers()])
-    fakes: list[Any] = [_symbolic(mode, x, shape, index) for index, (x, shape) in enumerate(zip(inputs.values(), shapes))]
+    fakes: list[Any] = [
+        _symbolic(mode, x, shape, index) for index, (x, shape) in enumerate(zip(inputs.values(), shapes))
+    ]
     stand_ins: dict[int, Any] = {id(x): mode.from_tensor(x, static_shapes=True) for x in owned.values()}
     examples = {
         size.node.expr: example

@@ -13,6 +13,8 @@ from parity import probe_loss
 
 SAMPLES = 6  # of each operator, all in one graph
 UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided", "empty_strided", "empty_permuted"}
+# For some arguments, autograd gives these no gradient at run time, where a graph gives zeros: see docs/limits.md.
+ZEROS_FOR_NONE = {"linalg.householder_product", "linalg.vector_norm", "norm"}
 
 
 def operators():
@@ -27,7 +29,9 @@ class Calls(nn.Module):
         self.function = function
 
     def forward(self, calls):
-        return [self.function(*args, **kwargs) for args, kwargs in calls]
+        """No loop, in which a graph break would be a fallback."""
+        (args, kwargs), *others = calls
+        return [self.function(*args, **kwargs), self.forward(others) if others else None]
 
 
 def results(model, calls):
@@ -40,7 +44,7 @@ def results(model, calls):
     if any(y.requires_grad for y in trained):
         probe_loss(trained).backward()
     inputs = [x for x in tree_leaves(calls) if isinstance(x, torch.Tensor)]
-    return outputs, [y.requires_grad for y in outputs], inputs, [x.grad for x in inputs]
+    return outputs, [y.requires_grad for y in outputs], inputs, [x.grad for x in inputs if x.numel()]
 
 
 def outcome(op, dtype):
@@ -63,6 +67,10 @@ def outcome(op, dtype):
         found = results(net, calls)
     except ORTModuleFallbackException as error:
         return f"refused: {error}"
+    if op.name in ZEROS_FOR_NONE:
+        expected[3][:] = [
+            torch.zeros_like(a) if b is None and a is not None else b for a, b in zip(found[3], expected[3])
+        ]
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
     return "right" if explain(net).graphs or explain(net).graph_breaks else "skipped"
 

@@ -1,5 +1,7 @@
 """Graph breaks, fallbacks and errors."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +74,22 @@ def test_graph_break_is_no_fallback(wrap, name):
             assert len(report.graphs) >= 2 and __file__ in report.graph_breaks[0] and not report.fallbacks
 
     assert_parity(wrap, Program(BREAKS[name]), run)
+
+
+LOG = logging.getLogger(__name__)
+
+
+def test_log_message_is_sent_on_each_call(caplog):
+    def forward(m, x):
+        hidden = m.features(x)
+        LOG.warning("%s rows", 4)
+        return m.head(hidden)
+
+    net = ORTModule(Program(forward))
+    for _ in range(2):
+        net(torch.randn(4, 6))
+    assert caplog.messages.count("4 rows") == 2
+    assert len(explain(net).graphs) == 1 or torch.__version__ < "2.14"
 
 
 class Chatty(nn.Linear):
