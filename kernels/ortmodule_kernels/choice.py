@@ -68,6 +68,7 @@ class Choice:
         self.sample = sample
         self.candidates: list[Candidate] = []
         self._rankings: dict[Hashable, list[Candidate]] = {}
+        self._attempts: dict[Hashable, int] = {}
 
     def candidate(
         self, name: str, accepts: Callable[..., str | None] | None = None
@@ -77,6 +78,7 @@ class Choice:
         def register(run: _Function) -> _Function:
             self.candidates.append(Candidate(name, run, accepts) if accepts else Candidate(name, run))
             self._rankings.clear()
+            self._attempts.clear()
             return run
 
         return register
@@ -113,7 +115,8 @@ class Choice:
     def _rank(self, key: tuple[Hashable, int, bool], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
         """The right candidates, best first. Empty, and decided by a later call, if these arguments cannot tell."""
         willing = [candidate for candidate in self.candidates if candidate.accepts(*args, **kwargs) is None]
-        if not willing:
+        attempts = self._attempts[key] = self._attempts.get(key, 0) + bool(willing)
+        if not willing or attempts & (attempts - 1):  # arguments that never tell must not pay for a trial each time
             return []
         by_name = {candidate.name: candidate for candidate in (*willing, self.reference)}
         gpus = sorted({tensor.device.index for tensor in _tensors((args, kwargs)) if tensor.is_cuda})
@@ -134,6 +137,7 @@ class Choice:
             if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
                 cache.write(entry, json.dumps(names).encode())
             _log.debug("%s %s: %s", self.name, key[0], {name: trial.seconds[name] for name in names})
+        self._attempts.pop(key, None)
         ranking = self._rankings[key] = [by_name[name] for name in names]
         return ranking
 
@@ -172,6 +176,11 @@ def circumstances() -> Hashable:
 def bucket(size: int) -> int:
     """A size class that spans a factor of four."""
     return size.bit_length() // 2
+
+
+def random_like(tensor: torch.Tensor, seed: int = 0) -> torch.Tensor:
+    """For a `sample`. Real data may be all zeros, or cancel to rounding noise that no two kernels agree on."""
+    return torch.empty_like(tensor).uniform_(-1, 1, generator=torch.Generator(tensor.device).manual_seed(seed))
 
 
 class _Trial:

@@ -89,6 +89,13 @@ def test_zeros_and_nans_decide_nothing(bench, fill):
     assert operator.select(X).name == "right"
 
 
+def test_arguments_that_never_tell_are_tried_ever_more_rarely(bench):
+    operator = bench.operator(right=5e-4)
+    for _ in range(100):
+        operator.select(torch.zeros(8))
+    assert bench.runs == {"aten": 7}
+
+
 def test_some_infinities_do_not_hide_an_error(bench):
     operator = bench.operator(wrong=(1e-9, lambda x: x * 3), right=5e-4)
     assert operator.select(torch.tensor([1.0, -math.inf, math.nan])).name == "right"

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from .. import toolchain
-from ..choice import Choice, bucket
+from ..choice import Choice, bucket, random_like
 from .layout import channels_last, empty_channels_last, is_channels_last
 from .native import address, cpp_refusal, cpp_source
 
 _ELEMENTS_PER_THREAD = 1 << 15
+_SAMPLE_ELEMENTS = 1 << 19
 
 
 class Options(NamedTuple):
@@ -64,8 +65,18 @@ def _refusal(x: Tensor, weight: Tensor, *_: Any) -> str | None:
     return cpp_refusal(x) or (None if is_channels_last(x) and weight.dtype == torch.float32 else "not channels-last")
 
 
-forward = Choice("batch_norm", differentiable, _size_class)
-backward = Choice("batch_norm_gradient", _aten_backward, _size_class)
+def _sample(x: Tensor, *others: Any) -> Any:
+    """Between two normalizations, real means and bias gradients are zero but for rounding."""
+    count = max(2, _SAMPLE_ELEMENTS // x.shape[1:].numel())
+    arguments = [
+        random_like(given[:count], seed) if isinstance(given, Tensor) and given.dim() > 1 else given
+        for seed, given in enumerate((x, *others))
+    ]
+    return arguments, {}
+
+
+forward = Choice("batch_norm", differentiable, _size_class, _sample)
+backward = Choice("batch_norm_gradient", _aten_backward, _size_class, _sample)
 
 
 @forward.candidate("cpp", _refusal)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..choice import Choice, bucket
+from ..choice import Choice, bucket, random_like
 from . import unfold, winograd
 from .layout import Geometry, channels_last, empty_channels_last
 
@@ -46,7 +46,8 @@ def _size_class(image: Tensor, weight: Tensor, _: Tensor | None, geometry: Geome
 def _sample(image: Tensor, weight: Tensor, third: Tensor | None, geometry: Geometry) -> Any:
     height, width = geometry.result_size(image, weight)
     count = max(torch.get_num_threads(), _SAMPLE_MULTIPLICATIONS // max(1, height * width * weight.numel()))
-    return (image[:count], weight, third if third is None or third.dim() == 1 else third[:count], geometry), {}
+    tensors = image[:count], weight, third if third is None or third.dim() == 1 else third[:count]
+    return (*(x if x is None or x.any() else random_like(x) for x in tensors), geometry), {}
 
 
 def _unfold_refusal(image: Tensor, weight: Tensor, *others: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Matrix products, by whichever of our own kernel, oneDNN and ATen is fastest for their kind."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -104,12 +105,11 @@ def _aten(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tens
 
 def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Random operands laid out like the real ones, which may be huge or, as a new adapter is, all zeros."""
-    batch, m, k, n = problem.sample_sizes
-    generator = torch.Generator().manual_seed(0)
+    (batch, m, k, n), seeds = problem.sample_sizes, itertools.count()
 
     def random(rows: int, columns: int, dtype: torch.dtype, by_row: bool = True) -> Tensor:
         shape = (batch,) * (batch > 1) + ((rows, columns) if by_row else (columns, rows))
-        values = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator).to(dtype)
+        values = choice.random_like(torch.empty(shape, dtype=torch.float32, device="cpu"), next(seeds)).to(dtype)
         return values if by_row else values.mT
 
     a, b = random(m, k, problem.a.dtype, problem.a.by_row), random(k, n, problem.b.dtype, problem.b.by_row)
