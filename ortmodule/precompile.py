@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortmodule.graph.values import TORCH_DTYPES, attributes_of, device_of, dtype_of, inputs_of, shape_of
+from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
 from ortmodule_kernels import toolchain
 from ortmodule_kernels.convolution import winograd
 from ortmodule_kernels.convolution.native import cpp_source
@@ -25,11 +25,13 @@ def _sources(node: ir.Node, trains: bool) -> Iterator[str]:
         return
     if node.op_type == "MatMul":
         yield native.source(dtype)
-    elif node.op_type == "Conv" and shape_of(inputs_of(node)[1])[2:] == (3, 3) and _is_plain(attributes_of(node)):
+    elif node.attributes.get_int("group", 1) > 1:
+        yield cpp_source("depthwise.cpp", dtype)
+    elif node.op_type == "Conv" and shape_of(inputs_of(node)[1])[2:] == (3, 3) and _has_unit_strides(node):
         yield from (winograd.source(dtype, side) for side in ((2, 4) if trains else (2,)))
     else:
         yield cpp_source(_FILES[node.op_type], dtype)
 
 
-def _is_plain(attributes: dict) -> bool:
-    return attributes.get("group", 1) == 1 and set(attributes.get("strides", [1])) == {1}
+def _has_unit_strides(node: ir.Node) -> bool:
+    return set(node.attributes.get_ints("strides", [1])) == {1}

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from kernel_trials import AVX2, PORTABLE, built_for, run_candidate, x86_only
-from ortmodule_kernels.convolution import batch_norm, filters, max_pool, unfold, winograd
+from ortmodule_kernels.convolution import batch_norm, depthwise, filters, max_pool, unfold, winograd
 from ortmodule_kernels.convolution.layout import Geometry, channels_last, is_channels_last
 from ortmodule_kernels.matmul import native
 
@@ -89,7 +89,18 @@ def test_other_windows(name, dtype, monkeypatch):
     check_other_convolutions(name, dtype)
 
 
-def test_groups_are_left_to_aten():
+def check_depthwise_convolutions(dtype):
+    for channels, _, taps, *geometry in OTHERS:
+        image, weight = torch.randn(3, channels, 13, 10).to(dtype), torch.randn(channels, 1, *taps)
+        check_convolution("depthwise", image, weight, Geometry(*geometry, groups=channels))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_depthwise(dtype):
+    check_depthwise_convolutions(dtype)
+
+
+def test_other_groups_are_left_to_aten():
     image, weight, geometry = torch.randn(2, 32, 9, 8), torch.randn(32, 16, 3, 3), Geometry((1, 1), (1, 2), (1, 1), 2)
     assert filters.forward.select(image, weight, None, geometry).name == "aten"
     check_convolution("aten", image, weight, geometry)
@@ -173,8 +184,10 @@ def test_max_pool(name, dtype, window):
 @x86_only
 @pytest.mark.parametrize("target", [AVX2, PORTABLE])
 def test_narrower_vectors(target):
-    with built_for(target, native._kernel, winograd._kernels, unfold._kernels, batch_norm._kernels, max_pool._kernels):
+    kernels = (module._kernels for module in (winograd, unfold, depthwise, batch_norm, max_pool))
+    with built_for(target, native._kernel, *kernels):
         check_plain_convolutions("winograd4", F32)
         check_other_convolutions("unfold", F32)
+        check_depthwise_convolutions(F32)
         check_batch_norm("cpp", F32, (3, 41, 7, 9), training=True, relu=True, has_residual=True)
         check_max_pool("cpp", F32, WINDOWS[0])

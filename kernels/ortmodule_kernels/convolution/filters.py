@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..choice import Choice, bucket, random_like
-from . import unfold, winograd
+from . import depthwise, unfold, winograd
 from .layout import Geometry, channels_last, empty_channels_last
 
 _SAMPLE_MULTIPLICATIONS = 1 << 30  # larger batches are timed on their first images
@@ -70,6 +70,7 @@ def _choice(name: str, reference: Callable[..., Tensor], *sides: int) -> Choice:
     for side in sides:
         operator.candidate(f"winograd{side}", winograd.refusal)(functools.partial(by_winograd, side))
     operator.candidate("unfold", _unfold_refusal)(getattr(unfold, name))
+    operator.candidate("depthwise", depthwise.refusal)(getattr(depthwise, name))
     return operator
 
 

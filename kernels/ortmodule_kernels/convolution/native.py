@@ -21,8 +21,12 @@ def cpp_refusal(image: Tensor) -> str | None:
 
 
 def filter_refusal(image: Tensor, weight: Tensor, geometry: Geometry) -> str | None:
-    if geometry.groups != 1 or image.shape[1] != weight.shape[1] or not weight.numel():
-        return "not every filter reads every channel"
+    return window_refusal(image, weight, geometry) if geometry.groups == 1 else "the channels are in groups"
+
+
+def window_refusal(image: Tensor, weight: Tensor, geometry: Geometry) -> str | None:
+    if image.shape[1] != weight.shape[1] * geometry.groups or not weight.numel():
+        return "the filters do not fit the channels"
     return cpp_refusal(image) or (None if min(geometry.result_size(image, weight)) > 0 else "no window fits")
 
 
