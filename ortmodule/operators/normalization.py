@@ -134,8 +134,8 @@ def fused_batch_norm_grad(
     training_mode: int,
     outputs: int,
 ) -> Any:
-    options = fused.Options(epsilon, bool(training_mode), rectified is not None)
-    return fused.backward(x, weight, dy, mean, variance, rectified, options, outputs == 4)[:outputs]
+    options = fused.Options(epsilon, bool(training_mode), rectified is not None, splits=outputs == 4)
+    return fused.backward(x, weight, dy, mean, variance, rectified, options)[:outputs]
 
 
 @gradient("BatchNormalization")

@@ -12,7 +12,7 @@ from ortmodule.wrapper import session_of
 from parity import assert_parity, probe_loss, randn, train_step
 
 
-class Program(nn.Module):
+class Layers(nn.Module):
     def __init__(self, function, **layers):
         super().__init__()
         self.function, self.layers = function, nn.ModuleDict(layers)
@@ -54,7 +54,7 @@ def count(wrapper):
 
 def siblings():
     layers = {name: nn.Linear(24, 24) for name in "qkv"}
-    return Program(lambda x, q, k, v, out: x + out(q(x) * k(x) * v(x)), **layers, out=nn.Linear(24, 24, bias=False))
+    return Layers(lambda x, q, k, v, out: x + out(q(x) * k(x) * v(x)), **layers, out=nn.Linear(24, 24, bias=False))
 
 
 def test_transposes_biases_residuals_and_gradient_sums_go_into_products():
@@ -83,7 +83,7 @@ def test_products_follow_changing_sizes():
     ],
 )
 def test_sums_of_every_kind(function):
-    assert count(train(Program(function, f=nn.Linear(6, 6)), (2, 5, 6)))["Product"]
+    assert count(train(Layers(function, f=nn.Linear(6, 6)), (2, 5, 6)))["Product"]
 
 
 def test_backward_twice_leaves_saved_values_and_given_gradients_alone():
@@ -104,7 +104,7 @@ def block(x, stem, norm, first, norm1, second, norm2, skip, norm3):
 
 
 def residual_network():
-    return Program(
+    return Layers(
         block,
         stem=nn.Conv2d(3, 16, 5, 2, 2),
         first=nn.Conv2d(16, 16, 3, padding=1, bias=False),
@@ -130,7 +130,7 @@ def test_images_follow_changing_sizes_and_reach_the_user_in_eager_layout():
 
 
 def test_a_relu_whose_input_is_needed_stays_outside():
-    model = Program(lambda x, norm: (y := norm(x), y.relu()), norm=nn.BatchNorm1d(5))
+    model = Layers(lambda x, norm: (y := norm(x), y.relu()), norm=nn.BatchNorm1d(5))
     (folded,) = (node for node in lowered(train(model, (7, 5))) if node.op_type == "FusedBatchNorm")
     assert not folded.attributes.get_int("relu")
 

@@ -119,7 +119,7 @@ def test_infinity_stays_in_its_own_windows():
 def check_batch_norm(name, dtype, shape, training, relu, has_residual):
     x, residual, grad = (channels_last(torch.randn(shape).to(dtype)) for _ in range(3))
     weight, bias, mean, variance = torch.randn(shape[1]), torch.randn(shape[1]), *torch.rand(2, shape[1]) + 0.5
-    options, given = batch_norm.Options(1e-3, training, relu), residual if has_residual else None
+    options, given = batch_norm.Options(1e-3, training, relu, relu and has_residual), residual if has_residual else None
     y, *statistics = run_candidate(batch_norm.forward, name, x, weight, bias, mean, variance, given, options)
 
     inputs = exact(x, weight, bias, residual)
@@ -130,7 +130,7 @@ def check_batch_norm(name, dtype, shape, training, relu, has_residual):
     for found, wanted in zip(statistics, (rows.mean(1), rows.var(1, correction=0)) if training else (mean, variance)):
         assert_near(found, wanted, dtype)
 
-    found = run_candidate(batch_norm.backward, name, x, weight, grad, *statistics, y, options, has_residual)
+    found = run_candidate(batch_norm.backward, name, x, weight, grad, *statistics, y, options)
     assert (found[3] is not None) == (relu and has_residual)
     for result, wanted in zip(found, torch.autograd.grad(linear, inputs, (grad * (y > 0) if relu else grad).double())):
         if result is not None:

@@ -25,13 +25,14 @@ class Options(NamedTuple):
     epsilon: float
     training: bool  # the statistics are the batch's own, and the given ones are not read by `forward`
     relu: bool
+    splits: bool = False  # `backward` also gives the gradient behind the ReLU, for the residual
 
 
 def differentiable(
     x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, residual: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`y`, and the mean and variance that it was normalized with."""
-    epsilon, training, relu = options
+    epsilon, training, relu, _ = options
     mean, variance = (torch.zeros_like(t) if training else t.clone() for t in (mean, variance))
     y = torch.batch_norm(x, weight.contiguous(), bias.contiguous(), mean, variance, training, 1.0, epsilon, True)
     y = y if residual is None else y + residual
@@ -39,22 +40,13 @@ def differentiable(
 
 
 def _aten_backward(
-    x: Tensor,
-    weight: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    y: Tensor | None,
-    options: Options,
-    has_residual: bool,
+    x: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, y: Tensor | None, options: Options
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `x`, weight and bias; and, behind a ReLU, of the residual, which otherwise is `grad`."""
+    """The gradients of `x`, weight and bias, and that of the residual or `None`."""
     grad = torch.ops.aten.threshold_backward(grad, y, 0) if options.relu else grad
     statistics = mean, variance, mean, (variance + options.epsilon).rsqrt()
     arguments = weight.contiguous(), *statistics, options.training, options.epsilon, [True] * 3
-    return *torch.ops.aten.native_batch_norm_backward(
-        grad, x, *arguments
-    ), grad if has_residual and options.relu else None
+    return *torch.ops.aten.native_batch_norm_backward(grad, x, *arguments), grad if options.splits else None
 
 
 def _size_class(x: Tensor, *_: Any) -> Hashable:
@@ -92,20 +84,13 @@ def _cpp_forward(
 
 @backward.candidate("cpp", _refusal)
 def _cpp_backward(
-    x: Tensor,
-    weight: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    y: Tensor | None,
-    options: Options,
-    has_residual: bool,
+    x: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, y: Tensor | None, options: Options
 ) -> tuple[Tensor | None, ...]:
     results = (
         empty_channels_last(x.shape, x.dtype),
         weight.new_empty(weight.shape),
         weight.new_empty(weight.shape),
-        empty_channels_last(x.shape, x.dtype) if has_residual and options.relu else None,
+        empty_channels_last(x.shape, x.dtype) if options.splits else None,
     )
     images = channels_last(grad), None if y is None else channels_last(y)
     _launch(_kernels(x.dtype)[1], x, weight, mean.contiguous(), variance.contiguous(), options, *images, *results)

@@ -26,6 +26,7 @@ struct Grid {
 
   // Packing an element costs about as much as this many multiplications of it; streaming one, far less.
   static constexpr i64 PACKING = 32, STREAMING = 8;
+  static constexpr i64 SHARING = 4096;  // a row that two threads write: each prefetches into the other's half
 
   Grid(const Plan& plan, i64 parts) {
     i64 best = -1, row_cost = plan.a.column_stride == 1 ? STREAMING : PACKING;
@@ -33,6 +34,7 @@ struct Grid {
       i64 height = divide_up(divide_up(plan.m, down), TILE_ROWS) * TILE_ROWS;
       i64 width = divide_up(divide_up(plan.n, parts / down), LANES) * LANES;
       i64 cost = height * width + height * row_cost + width * PACKING * divide_up(height, BLOCK_ROWS);
+      if (width < plan.n) cost += height * SHARING / plan.k;
       if (best < 0 || cost < best) best = cost, rows = height, columns = width;
     }
   }
