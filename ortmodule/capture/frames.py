@@ -29,7 +29,7 @@ from torch.autograd.function import FunctionCtx
 from torch.nn.modules import module as nn_module
 
 from ortmodule.capture.audit import Audit, under_a_mode
-from ortmodule.capture.breaks import extra_graph_breaks
+from ortmodule.capture.corrections import corrected_dynamo
 from ortmodule.fallback import Cause, users_line
 from ortmodule.skipping.outputs import check_names, keep_only
 
@@ -182,7 +182,7 @@ class _Callback:
             return self._run_eagerly(code, Cause(reason, here), is_fallback=True)
         seen = len(utils.graph_break_reasons)
         try:
-            with self.client.capturing(), self._private_state(), extra_graph_breaks():
+            with self.client.capturing(), self._private_state(), corrected_dynamo():
                 result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None

@@ -1,4 +1,4 @@
-"""Calls that Dynamo would trace into something other than what eager does. They end the graph and run for real."""
+"""Calls that Dynamo would trace into something other than what eager does. Most end the graph and run for real."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from unittest import mock
 
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
-from torch._dynamo.variables.misc import AutogradFunctionContextVariable
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable, DebuggingVariable
 from torch._dynamo.variables.tensor import TensorVariable
 
 
@@ -43,10 +43,16 @@ def _breaking(method: Callable[..., Any], reason_for: Callable[..., str | None])
     return checked
 
 
+def _defer_log(variable: Any, tx: Any, args: Any, kwargs: Any, defer: Any = DebuggingVariable.call_function) -> Any:
+    """Dynamo sends only the deferred messages of the outermost function."""
+    return defer(variable, tx.output.root_tx, args, kwargs)
+
+
 @contextlib.contextmanager
-def extra_graph_breaks() -> Iterator[None]:
+def corrected_dynamo() -> Iterator[None]:
     """To be held with Dynamo's compile lock, so that no other compilation sees the change."""
     with contextlib.ExitStack() as stack:
         for owner, name, reason_for in _BREAKS:
             stack.enter_context(mock.patch.object(owner, name, _breaking(getattr(owner, name), reason_for)))
+        stack.enter_context(mock.patch.object(DebuggingVariable, "call_function", _defer_log))
         yield
