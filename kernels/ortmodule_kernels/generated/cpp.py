@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from .schedule import Pass, cost_of, needs_rounding, schedule
 
 _DRIVER = Path(__file__).with_name("driver.cpp").read_text()
 _SPILL_ABOVE = 4  # a store and a load from the first-level cache are worth about this many operations
+_LONG = 30  # operations in a loop, from which on interleaving four vectors repays the compiler's time
 _WORK_PER_THREAD = 150_000  # elements times operations: several microseconds, which is what waking a thread costs
 _TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16", torch.bool: "bool", torch.int64: "i64"}
 
@@ -113,16 +115,28 @@ class _Renderer:
                 yield f"Pick r{index}{{v{steps[index].operands[1]}}};"
             else:
                 yield f"{'Max' if steps[index].op == 'max' else 'Sum'} r{index};"
-        yield "sweep(columns, EACH_VECTOR {"
-        for index in one.reloads:
-            cast = "(vint)" * (steps[index].dtype == torch.bool)
-            yield f"  const auto v{index} = {cast}load(spill{index} + column);"
-        yield from (f"  {self.define(index)}" for index in one.wide)
-        yield from (f"  store(spill{index} + column, (vfloat)v{index});" for index in one.spills)
-        yield from (f"  r{index}.add(v{steps[index].operands[0]}, column, count);" for index in one.reductions)
-        yield from (f"  {line}" for position in one.outputs for line in self.write(position, "column", "count"))
+        body = list(self.body(one))
+        if sum(cost_of(steps[index]) + 3 * needs_rounding(self.group, steps[index]) for index in one.wide) < _LONG:
+            yield "sweep(columns, EACH_VECTOR {"
+        else:
+            own = re.compile(rf"\b({'|'.join(['column', *(f'v{index}' for index in one.reloads + one.wide)])})\b")
+            yield "sweep(columns, EACH_FOUR {"
+            yield from ("  " + own.sub(rf"\1_{way}", line) for line in body for way in "abcd")
+            yield "}, EACH_VECTOR {"
+        yield from (f"  {line}" for line in body)
         yield "});"
         yield from map(self.define, one.reductions)
+
+    def body(self, one: Pass) -> Iterator[str]:
+        steps = self.group.steps
+        for index in one.reloads:
+            cast = "(vint)" * (steps[index].dtype == torch.bool)
+            yield f"const auto v{index} = {cast}load(spill{index} + column);"
+        yield from map(self.define, one.wide)
+        yield from (f"store(spill{index} + column, (vfloat)v{index});" for index in one.spills)
+        yield from (f"r{index}.add(v{steps[index].operands[0]}, column, count);" for index in one.reductions)
+        for position in one.outputs:
+            yield from self.write(position, "column", "count")
 
     def write(self, position: int, column: str, count: str) -> Iterator[str]:
         output = self.group.outputs[position]

@@ -27,12 +27,22 @@ struct Tile {
 using Kernel = bool (*)(const Tile&);  // false if an index was out of range
 
 #define EACH_VECTOR [&](i64 column, int count) __attribute__((always_inline))
+#define EACH_FOUR [&](i64 column_a, i64 column_b, i64 column_c, i64 column_d, int count) __attribute__((always_inline))
 
 template <class Body>
 SIMD_INLINE void sweep(i64 columns, Body body) {
   i64 column = 0;
   for (; column + LANES <= columns; column += LANES) body(column, LANES);
   if (column < columns) body(column, int(columns - column));
+}
+
+// Long formulas wait on their own latency, so `four` does four vectors at a time, a step of each in turn.
+template <class Four, class Body>
+SIMD_INLINE void sweep(i64 columns, Four four, Body body) {
+  i64 column = 0;
+  for (; column + 4 * LANES <= columns; column += 4 * LANES)
+    four(column, column + LANES, column + 2 * LANES, column + 3 * LANES, LANES);
+  for (; column < columns; column += LANES) body(column, columns - column < LANES ? int(columns - column) : LANES);
 }
 
 // Floats and booleans are vectors even when narrow; integers are scalars.
