@@ -3,12 +3,35 @@
 import re
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import ortmodule
 from parity import assert_parity, train_step
 
 _VIEWS = re.compile(r"host_.*|reshape|transpose|split|take_slice|unsqueeze|squeeze|expand|identity|seed|in_order|copy")
+X, ROW = (3, 5, 38), (38,)
+
+
+def rms_norm(x, weight):
+    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+LAYERS = {
+    "layer norm with the residual": (lambda x, r, w, b: F.layer_norm(x + r, ROW, w, b), X, X, ROW, ROW),
+    "layer norm without weights": (lambda x, r: F.layer_norm(x + r, ROW), X, X),
+    "rms norm with the residual": (lambda x, r, w: rms_norm(x + r, w), X, X, ROW),
+    "bias with gelu": (lambda x, b: F.gelu(x + b), X, ROW),
+    "bias with tanh gelu": (lambda x, b: F.gelu(x + b, approximate="tanh"), X, ROW),
+    "swiglu": (lambda gate, up: F.silu(gate) * up, X, X),
+    "softmax": (lambda x: (x * 0.3).softmax(-1), X),
+    "log softmax": (lambda x, b: (x + b).log_softmax(-1), X, ROW),
+}
 
 
 class Function(nn.Module):

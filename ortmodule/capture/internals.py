@@ -46,6 +46,11 @@ def is_batched(x: Any) -> bool:
     return isinstance(x, Tensor) and (_is_legacy_batched(x) or _is_functorch_wrapped(x))
 
 
+def is_lazy(gradient: Tensor) -> bool:
+    """Whether its memory does not hold its values, as for the zeros that `sgn` sends back and a negated view."""
+    return gradient._is_zerotensor() or gradient.is_neg()
+
+
 def is_view_of(x: Tensor, y: Tensor) -> bool:
     return x is y or (x._base is not None and x._base is (y if y._base is None else y._base))
 

@@ -98,7 +98,7 @@ class Backward(torch.autograd.Function):
         values = {}
         for name, dy in zip(stage.outputs.values(), gradients):
             if dy is not None:
-                values[name] = dy.to_dense() if dy.is_sparse else dy
+                values[name] = dy.to_dense() if dy.is_sparse else dy.clone() if internals.is_lazy(dy) else dy
         for token in gradients[len(stage.outputs) :]:
             if token is not None:
                 values.update(token.carried)

@@ -56,7 +56,7 @@ def fused_nodes(
     tensors = [value for value in read if not is_number(value)]
     numbers = [value for value in read if device_of(value) == HOST]
     results = [node.outputs[0] for node in cluster.nodes if node.outputs[0] in needed]
-    if not (results and tensors and _is_worthwhile(cluster)):
+    if not (results and tensors and _is_worthwhile(cluster)) or _decides_an_integer(cluster, results):
         return []
     # A kernel finds its shape by broadcasting its tensors.
     if [dim == 1 for dim in broadcast(*map(shape_of, tensors))] != [dim == 1 for dim in cluster.frame]:
@@ -120,6 +120,14 @@ def _is_worthwhile(cluster: Cluster) -> bool:
     if estimated_size(cluster.frame) < _LARGE:
         return len(cluster.nodes) >= 3
     return len(cluster.nodes) >= 2 or device_of(cluster.nodes[0].outputs[0]) == "cpu"
+
+
+def _decides_an_integer(cluster: Cluster, results: list[ir.Value]) -> bool:
+    """In `log(x).long()`, a last bit that differs from ATen's could choose another bucket."""
+    users = [user for value in results for user in value.consumers()]
+    to_integer = any(user.op_type == "Cast" and user.outputs[0].dtype == INT64 for user in users)
+    truncated = to_integer or any(user.op_type in ("Floor", "Ceil") for user in users)
+    return truncated and any(node.op_type in ("Log", "Exp") for node in cluster.nodes)
 
 
 def _name(cluster: Cluster) -> str:

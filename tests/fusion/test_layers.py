@@ -1,35 +1,15 @@
 """What transformers spend their time on is one kernel forward and one backward, and agrees with eager."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ortmodule
-from fusion_checks import Function, check, kernels_of
+from fusion_checks import LAYERS, ROW, Function, X, check, kernels_of, rotary
 
-X, ROW = (3, 5, 38), (38,)
 HALF = {"rtol": 3e-2, "atol": 3e-2}
-
-
-def rms_norm(x, weight):
-    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
-
-
-def rotary(x, cos, sin):
-    half = x.shape[-1] // 2
-    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
-
-
-LAYERS = {
-    "layer norm with the residual": (lambda x, r, w, b: F.layer_norm(x + r, ROW, w, b), X, X, ROW, ROW),
-    "layer norm without weights": (lambda x, r: F.layer_norm(x + r, ROW), X, X),
-    "rms norm with the residual": (lambda x, r, w: rms_norm(x + r, w), X, X, ROW),
-    "bias with gelu": (lambda x, b: F.gelu(x + b), X, ROW),
-    "bias with tanh gelu": (lambda x, b: F.gelu(x + b, approximate="tanh"), X, ROW),
-    "swiglu": (lambda gate, up: F.silu(gate) * up, X, X),
-    "softmax": (lambda x: (x * 0.3).softmax(-1), X),
-    "log softmax": (lambda x, b: (x + b).log_softmax(-1), X, ROW),
-}
 
 
 def assert_one_kernel_each_way(forward, backward):
@@ -134,3 +114,22 @@ def test_nan_and_infinity_spread_as_in_eager():
     x = torch.randn(5, 38)
     x[0, 3], x[1, 37], x[2, 0], x[3] = torch.nan, torch.inf, -torch.inf, -torch.inf
     check(Function(lambda x, y: ((x + y).softmax(-1), F.layer_norm(x + y, ROW), (x + y).relu()), (5, 38)), (x,))
+
+
+def test_a_gradient_of_lazy_zeros_arrives_as_zeros():
+    model = Function(*LAYERS["bias with gelu"])
+    ortmodule.ORTModule(model)().sgn().sum().backward()
+    assert not model.weights[0].grad.any()
+
+
+def test_logarithmic_buckets_are_eagers():
+    def buckets(distance, table):
+        return table[((distance / 3).log() / math.log(3) * 4).long()]
+
+    forward, _ = check(Function(buckets, (64,)), (3.0 ** torch.arange(1, 13),))
+    assert "log" in forward
+
+
+def test_without_a_compiler_nothing_is_taken_apart(monkeypatch):
+    monkeypatch.setattr("ortmodule.fusion.roles._compiles", lambda device: False)
+    assert check(Function(*LAYERS["bias with gelu"])) == (["add", "gelu"], ["gelu_grad", "reduce_sum"])

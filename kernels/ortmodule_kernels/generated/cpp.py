@@ -1,5 +1,6 @@
 """Renders a group as C++ and launches it on CPU tensors."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -22,12 +23,25 @@ _SPILL_ABOVE = 4  # a store and a load from the first-level cache are worth abou
 _LONG = 30  # operations in a loop, from which on interleaving four vectors repays the compiler's time
 _WORK_PER_THREAD = 150_000  # elements times operations: several microseconds, which is what waking a thread costs
 _TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16", torch.bool: "bool", torch.int64: "i64"}
+_FAILURES = {  # by the driver's status
+    1: (IndexError, "An index is out of bounds for size {}"),
+    2: (MemoryError, "there is no memory for rows of {} elements"),
+    3: (RuntimeError, "a tensor has no storage to read; it may have been freed or sharded"),
+}
 
 
 class Source(NamedTuple):
     text: str
     spills: int
     cost: int  # operations for each element
+
+
+def has_compiler() -> bool:
+    if toolchain.compiler() is not None:
+        return True
+    with contextlib.suppress(toolchain.Unavailable):
+        toolchain.load(_DRIVER)  # fails, and tells the user once
+    return False
 
 
 def start(group: Group) -> None:
@@ -54,7 +68,8 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
 
     def call(tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
         if status := run(launch, pack(*map(address, tensors), *numbers), threads()):
-            raise IndexError(f"An index is out of bounds for size {layout.columns}") if status == 1 else MemoryError()
+            error, message = _FAILURES[status]
+            raise error(message.format(layout.columns))
 
     return call
 

@@ -19,7 +19,7 @@ struct Launch {
 
 struct Range { i64 begin, end; };
 
-enum Status { DONE, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY };
+enum Status { DONE, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE };
 
 constexpr i64 ROWS_BEFORE_CARRY = 128;  // sums over rows have two levels, which keeps their error small
 
@@ -62,6 +62,8 @@ bool run_part(const Launch& launch, char* const* bases, Range rows, Range column
 
 // `arguments` holds the operands' addresses, then those of the float32 sums, then the numbers.
 extern "C" int run(const Launch& launch, char* const* arguments, int threads) {
+  for (i64 i = 0; i < launch.operands; i++)
+    if (!arguments[i]) return NO_STORAGE;
   i64 rows = 1;
   for (i64 axis = 0; axis < launch.rank; axis++) rows *= launch.sizes()[axis];
   i64 parts = min(threads, launch.most_parts);

@@ -25,7 +25,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 def can_compile(device_type: str) -> bool:
     if device_type == "cpu":
-        return toolchain.compiler() is not None
+        return cpp.has_compiler()
     return device_type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
@@ -55,7 +55,7 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> list[torch.Tensor]:
         tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        key = tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
+        key = tuple([(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in tensors])
         launch = self._launches.get(key)
         if launch is None:
             if len(self._launches) >= _MOST_LAUNCHES:
@@ -68,7 +68,8 @@ class Kernel:
         if [tensor.dtype for tensor in tensors] != expected or len({tensor.device for tensor in tensors}) > 1:
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
             raise TypeError(f"{self.group.name} takes tensors of {expected} on one device, not {found}")
-        if self.is_generated and all(tensor.numel() for tensor in tensors):
+        # A lazy negation, as in the imaginary part of a conjugate, does not show in memory.
+        if self.is_generated and all(tensor.numel() and not tensor.is_neg() for tensor in tensors):
             layout = self._layout(tensors)
             if layout.wide not in self._checked:
                 self._check(tensors, numbers)

@@ -51,6 +51,6 @@ PRIMITIVES = {
 REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": lambda x: x.sum(-1, keepdim=True),
     "mean": lambda x: x.mean(-1, keepdim=True),
-    "max": lambda x: x.amax(-1, keepdim=True),
+    "max": lambda x: x.amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True) - torch.inf,
     "pick": lambda x, index: x.gather(-1, index.expand(*x.shape[:-1], 1)),
 }

@@ -84,6 +84,20 @@ def test_operands_that_do_not_fit_are_refused(operands, error):
         kernel_for(binary(), "cpu")(*operands)
 
 
+def test_a_lazy_negation_is_not_missed():
+    kernel, x = kernel_for(binary(), "cpu"), torch.randn(4, 5, dtype=torch.complex64)
+    for y in (x.imag, x.conj().imag):
+        assert torch.equal(kernel(x.real, y)[0], x.real + y)
+
+
+def test_freed_storage_is_an_error_not_a_crash():
+    kernel, x = kernel_for(binary(), "cpu"), torch.randn(4, 5)
+    kernel(x, x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no storage"):
+        kernel(x, x)
+
+
 def test_a_name_cannot_carry_code():
     with pytest.raises(ValueError, match="cannot name"):
         binary(name="f():\n  pass")
