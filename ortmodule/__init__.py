@@ -7,6 +7,7 @@ from graph_transformers import GraphMatcher
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
 from ortmodule.interchange.exporting import export
+from ortmodule.interchange.importing import from_onnx
 from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.user_rules import register_graph_optimizer
 from ortmodule.verification import verify
@@ -22,6 +23,7 @@ __all__ = [
     "Terminated",
     "explain",
     "export",
+    "from_onnx",
     "register_graph_optimizer",
     "terminate",
     "verify",

@@ -132,6 +132,8 @@ class FrontEnd:
 
     def _entry_for(self, function: Any) -> Any:
         """None where Dynamo would inline the function but not start in it, as for torch's own modules."""
+        if getattr(function, "is_driver", False):  # see opaque.py
+            return function
         if function not in self._entries:
             can_start = type(function) is types.FunctionType and not trace_rules.check(function.__code__)
             self._entries[function] = _private_copy(function) if can_start else None

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 from onnx_ir.tensor_adapters import TorchTensor
@@ -18,8 +19,9 @@ from ortmodule.capture import internals
 from ortmodule.capture.whole import Whole, capture_whole, restored
 from ortmodule.fallback import Cause, Uncapturable
 from ortmodule.graph.cleanup import clean_up
-from ortmodule.graph.values import name_of, operator_of
+from ortmodule.graph.values import ONNX_DTYPES, name_of, operator_of
 from ortmodule.interchange.decompositions import DECOMPOSITIONS
+from ortmodule.interchange.importing import OnnxModule
 from ortmodule.interchange.standard_forms import translations_for_export
 from ortmodule.lowering import drop_markers
 from ortmodule.saving import IR_VERSION
@@ -42,7 +44,32 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], kwargs: Ma
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(path)!r}: its folder does not exist")
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    _write(_trace(module, args, dict(kwargs or {})), path)
+    if isinstance(module, OnnxModule):
+        args, kwargs = (), module.named_inputs(args, dict(kwargs or {}))
+    _write(_with_new_weights(module) or _trace(module, args, dict(kwargs or {})), path)
+
+
+def _with_new_weights(module: nn.Module) -> ir.Model | None:
+    """A module that came from a standard file goes back into that file's graph, control flow and all."""
+    if not isinstance(module, OnnxModule):
+        return None
+    model, weights = module.as_onnx()
+    is_changed = any(value.dtype != ONNX_DTYPES[x.dtype] or value.shape != x.shape for value, x in weights.items())
+    if is_changed or module._forward_hooks or module._forward_pre_hooks:
+        return None
+    if not all(onnx.defs.has(node.op_type, domain=node.domain) for node in model.graph.all_nodes()):
+        return None
+    del model.graph.inputs[len(module.input_names) :]
+    for value, x in weights.items():
+        value.const_value = _stored(name_of(value), x)
+        model.graph.register_initializer(value)
+    return model
+
+
+def _stored(name: str, x: Tensor) -> ir.TensorProtocol:
+    if x.is_meta:
+        raise ValueError(f"cannot export {name}: it is on the meta device, and has no values")
+    return TorchTensor(x.detach(), name=name)
 
 
 def _trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ir.Model:
@@ -57,7 +84,10 @@ def _trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         by_id = dict(zip(map(id, inputs.values()), stand_ins))
         positional, keywords = internals.map_tensors(lambda x: by_id[id(x)], (args, kwargs))
         outputs: dict[str, Tensor] = {}
-        for name, y in _named_tensors(module(*positional, **keywords), ""):
+        result = module(*positional, **keywords)
+        if isinstance(module, OnnxModule):
+            result = dict(zip(module.output_names, result if isinstance(result, tuple) else [result]))
+        for name, y in _named_tensors(result, ""):
             outputs[_unused(name or "output", {*inputs, *outputs})] = y
         if not outputs:
             raise ValueError(f"cannot export {title}: it returns no tensor")
@@ -132,10 +162,8 @@ def _store_state(whole: Whole) -> None:
     for value, x in whole.state.items():
         if not value.uses():
             continue
-        if x.is_meta:
-            raise ValueError(f"cannot export {value.name}: it is on the meta device, and has no values")
         value.name = _unused(name_of(value), taken)
-        tensor = TorchTensor(x.detach(), name=value.name)
+        tensor = _stored(value.name, x)
         is_statistic = any(node.op_type == "BatchNormalization" for node in value.consumers())
         if isinstance(x, nn.Parameter) or is_statistic or tensor.nbytes > MAX_CONSTANT_BYTES:
             value.const_value = tensor
