@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep benchmark gpu-check test-oldest
+.PHONY: demo test lint sweep operators benchmark gpu-check test-oldest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/dev.done
 
 sweep: .venv/dev.done
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -m sweep $(ARGS)
+
+operators: .venv/dev.done
+	$(BIN)/python scripts/conformance.py --table docs/operators.md $(ARGS)
 
 benchmark: .venv/dev.done
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -8,6 +8,7 @@ from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
 from ortmodule.interchange.exporting import export
 from ortmodule.interchange.importing import from_onnx
+from ortmodule.interchange.registration import register_kernel, register_operator
 from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.user_rules import register_graph_optimizer
 from ortmodule.verification import verify
@@ -25,6 +26,8 @@ __all__ = [
     "export",
     "from_onnx",
     "register_graph_optimizer",
+    "register_kernel",
+    "register_operator",
     "terminate",
     "verify",
 ]

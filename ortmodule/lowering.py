@@ -8,6 +8,7 @@ from ortmodule.fusion import fuse
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.values import inputs_of, operator_of
+from ortmodule.interchange.registration import set_aside_contested
 from ortmodule.settings import Settings
 from ortmodule.skipping.products import skip_zero_rows
 
@@ -19,6 +20,7 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
     """Passes keep the number and order of the graph's inputs and outputs, and never write to an input."""
     drop_markers(graph)
     clean_up(graph)
+    set_aside_contested(graph)
     fold_neighbours(graph)
     if settings.use_triton:
         fuse(graph)

@@ -53,7 +53,7 @@ def _to_torch(x):
 
 
 def run_case(case, folder, eager=False):
-    """("right" | "rounding" | "refused" | "wrong", why). Only a refusal at load counts as one; an error in the run is wrong."""
+    """("right" | "rounding" | "refused" | "wrong", why). An error after the load counts as wrong."""
     path = Path(folder, "model.onnx")
     onnx.save(case.model, path)
     try:
@@ -93,24 +93,34 @@ def operator_of(case):
     return f"{nodes[0].domain}::{nodes[0].op_type}".removeprefix("::")
 
 
+PAGE = """\
+# Operators that `from_onnx` reads
+
+`make operators` writes this page from the node test cases of onnx {version}. It takes each case that is not random
+and whose inputs and outputs are bool, uint8, int8 to int64 or float16 to float64, and runs it through the executor with
+fallback off, at the case's own tolerances.
+
+Of {count:,} cases, **{right:,} ({share:.1%}) are right**, {refused} are refused at load and {wrong} are wrong.
+The other {rounding} miss their tolerance by rounding: no element is off by more than the last bit of the largest.
+
+Also read, with no case of their own: {untested}.
+
+| Operator | Right | Rounding | Refused | Wrong |
+|---|---|---|---|---|
+{rows}
+"""
+
+
 def table(counts):
     total = sum(counts.values(), collections.Counter())
-    extra = sorted(name for name in DEFINITIONS if name not in counts)
-    rows = [f"| {name} | {' | '.join(str(c[verdict] or '') for verdict in VERDICTS)} |" for name, c in sorted(counts.items())]
-    return "\n".join(
-        [
-            "# Operators that `from_onnx` reads\n",
-            f"`make operators` writes this page from the node test cases of onnx {onnx.__version__}. It runs each case that is"
-            " not random and whose inputs and outputs are bool, uint8, int8 to int64 or float16 to float64, through the"
-            " executor with fallback off, at the case's own tolerances.\n",
-            f"Of {total.total():,} cases, **{total['right']:,} ({total['right'] / total.total():.1%}) are right**,"
-            f" {total['refused']:,} are refused at load and {total['wrong']:,} are wrong. The other {total['rounding']} miss their tolerance"
-            " by rounding: no element is off by more than the last bit of the largest.\n",
-            f"Also read, with no case of their own: {', '.join(f'`{name}`' for name in extra)}.\n",
-            "| Operator | Right | Rounding | Refused | Wrong |\n|---|---|---|---|---|",
-            *rows,
-            "",
-        ]
+    rows = [[name, *(str(counts[name][verdict] or "") for verdict in VERDICTS)] for name in sorted(counts)]
+    return PAGE.format(
+        version=onnx.__version__,
+        count=total.total(),
+        share=total["right"] / total.total(),
+        untested=", ".join(f"`{name}`" for name in sorted(DEFINITIONS.keys() - counts.keys())),
+        rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
+        **{verdict: total[verdict] for verdict in VERDICTS},
     )
 
 

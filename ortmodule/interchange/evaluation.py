@@ -36,7 +36,12 @@ class Evaluator:
     """One run of one step, on real or on fake tensors."""
 
     def __init__(
-        self, known: Known, values: dict[int, Any], device: torch.device, training: bool, run_subgraph: Callable[..., Any]
+        self,
+        known: Known,
+        values: dict[int, Any],
+        device: torch.device,
+        training: bool,
+        run_subgraph: Callable[..., Any],
     ) -> None:
         self.known, self.values, self.device, self.training = known, values, device, training
         self._run_subgraph = run_subgraph
@@ -62,11 +67,17 @@ class Evaluator:
 
     def _keywords(self, node: Node, device: torch.device | str) -> dict[str, Any]:
         follows_mode = node.operator != "BatchNormalization" or self.known.statistics.issuperset(node.inputs[3:])
-        context = {"outputs": len(node.outputs), "training": self.training and follows_mode, "device": device}
+        context: dict[str, Any] = {
+            "outputs": len(node.outputs),
+            "training": self.training and follows_mode,
+            "device": device,
+        }
         if node.definition.reads("input_dtype"):
             context["input_dtype"] = self._numbers(node.inputs[0]).dtype
         subgraphs = {name: _Subgraph(self._run_subgraph, graph, self) for name, graph in node.subgraphs.items()}
-        return node.attributes | subgraphs | {key: value for key, value in context.items() if node.definition.reads(key)}
+        return (
+            node.attributes | subgraphs | {key: value for key, value in context.items() if node.definition.reads(key)}
+        )
 
     def _argument(self, value: int | None, form: Form) -> Any:
         if value is None:
@@ -96,7 +107,7 @@ class Evaluator:
             return self.known.constants.get(value)
         if value not in self._folded or (force and not self._folded[value]):
             results = self._fold_node(node, force)
-            self._folded.update(zip(node.outputs, results or [None] * len(node.outputs)))
+            self._folded.update(zip(node.outputs, results) if results else dict.fromkeys(node.outputs))
         return self._folded[value]
 
     def _fold_node(self, node: Node, force: bool) -> Sequence[Numbers] | None:
@@ -140,7 +151,8 @@ class Evaluator:
 
     def _call(self, node: Node, operands: list[Any]) -> tuple[Tensor, ...]:
         arguments = [
-            _in_form(x.fixed(), node.definition.form(i)) if isinstance(x, Numbers) else x for i, x in enumerate(operands)
+            _in_form(x.fixed(), node.definition.form(i)) if isinstance(x, Numbers) else x
+            for i, x in enumerate(operands)
         ]
         return _as_tuple(node.definition.function(*arguments, **self._keywords(node, "cpu")))[: len(node.outputs)]
 
@@ -148,7 +160,9 @@ class Evaluator:
 def _in_form(numbers: Numbers, form: Form) -> Any:
     if form is Form.NUMBER and len(numbers.items) != 1:
         raise ValueError(f"expected one number, not a tensor of shape {numbers.shape}")
-    return numbers.items[0] if form is Form.NUMBER else list(numbers.items) if form is Form.LIST else numbers.tensor("cpu")
+    return (
+        numbers.items[0] if form is Form.NUMBER else list(numbers.items) if form is Form.LIST else numbers.tensor("cpu")
+    )
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

@@ -70,7 +70,7 @@ class OnnxModule(nn.Module):
         program.large_constants = []
 
     def _place(self, name: str, x: Tensor, persistent: bool = True) -> list[str]:
-        """Dots in `name` make submodules, so that `state_dict` has the file's names. A taken name gets an underscore."""
+        """Dots in `name` make submodules, so that `state_dict` has the file's names. Taken ones get a `_`."""
         *folders, leaf = (part or "_" for part in name.split("."))
         owner: nn.Module = self
         path = []

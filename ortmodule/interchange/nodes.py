@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from ortmodule.interchange.definitions.reductions import GUARDED_SOFTMAX
 from ortmodule.interchange.definitions.table import DEFINITIONS, DTYPES, Definition
 from ortmodule.interchange.numbers import Numbers
 from ortmodule.interchange.reading import OLDEST_OPSET, SMALL, UNLISTED, to_torch
@@ -20,7 +21,7 @@ class Node:
     operator: str
     name: str
     definition: Definition
-    inputs: list[int | None]
+    inputs: list[Any]  # None for one that is absent
     outputs: list[int]
     attributes: dict[str, Any]
     subgraphs: dict[str, "Graph"]
@@ -53,11 +54,29 @@ class Translator:
         for value in source.initializers.values():
             self._constant(value, to_torch(value.const_value))
         graph.nodes = [new for node in source for new in self._nodes(node, bindings)]
+        self._guard_softmaxes(graph.nodes)
         for value in source.outputs:
             graph.outputs.append(self._numbers[value])
             shape = [size if isinstance(size, int) else 0 for size in value.shape or ()]
             graph.output_types.append((DTYPES.get(value.dtype or 0, torch.float32), shape))
         return graph
+
+    def _guard_softmaxes(self, nodes: list[Node]) -> None:
+        """Exporters turn the NaNs of a fully masked row into zeros after the softmax, where its gradient stays NaN."""
+        makers = {value: node for node in nodes for value in node.outputs}
+        for node in nodes:
+            if node.operator != "Where":
+                continue
+            test, zero, softmax = (
+                makers.get(node.inputs[0]),
+                self.constants.get(node.inputs[1]),
+                makers.get(node.inputs[2]),
+            )
+            if not (test and zero and softmax) or (test.operator, softmax.operator) != ("IsNaN", "Softmax"):
+                continue
+            if test.inputs == softmax.outputs and zero.items == (0,) and len(zero.shape) <= 1:
+                node.operator, node.definition = "Softmax", GUARDED_SOFTMAX
+                node.inputs, node.attributes = softmax.inputs, softmax.attributes
 
     def _new(self, value: ir.Value) -> int:
         if value.dtype and value.dtype not in DTYPES:
@@ -105,7 +124,9 @@ class Translator:
             if not (objection := definition.objection(len(inputs), len(outputs), values) or ""):
                 subgraphs = {name: self._graph(graph, bindings) for name, graph in graphs.items()}
                 values = {name: value for name, value in values.items() if name not in graphs}
-                yield Node(operator, node.name or "", definition, inputs, list(map(self._new, outputs)), values, subgraphs)
+                yield Node(
+                    operator, node.name or "", definition, inputs, list(map(self._new, outputs)), values, subgraphs
+                )
                 return
         if schema and (body := _body_of(node, schema, self._opsets[node.domain])):
             self._numbers.update(zip(body.inputs, itertools.chain(inputs, itertools.repeat(None))))
@@ -151,7 +172,9 @@ def _defaults_of(schema: Any) -> dict[str, ir.Attr]:
 def _body_of(node: ir.Node, schema: Any, opset: int) -> ir.Function | None:
     """The standard's own definition of `node` in simpler operators. Some depend on types, which bodies do not state."""
     text = b""
-    is_complete = all(v is None or v.type for v in node.inputs) and not any(a.is_ref() for a in node.attributes.values())
+    is_complete = all(v is None or v.type for v in node.inputs) and not any(
+        a.is_ref() for a in node.attributes.values()
+    )
     if schema.has_function:
         text = schema.get_function_with_opset_version(_latest(schema.function_opset_versions, opset))
     elif schema.has_context_dependent_function and is_complete:

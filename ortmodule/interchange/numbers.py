@@ -24,7 +24,9 @@ class Numbers:
 
     @classmethod
     def of_sizes(cls, sizes: list[Any] | int) -> "Numbers":
-        items = [int(size) if is_concrete_int(size) else size for size in (sizes if isinstance(sizes, list) else [sizes])]
+        items = [
+            int(size) if is_concrete_int(size) else size for size in (sizes if isinstance(sizes, list) else [sizes])
+        ]
         return cls(tuple(items), (len(items),) if isinstance(sizes, list) else (), torch.int64)
 
     @property
@@ -82,11 +84,17 @@ def compute_on_sizes(name: str, operands: Sequence[Any], attributes: dict[str, A
         return Numbers((math.prod(first.items),), (1,) * attributes.get("keepdims", 1), first.dtype)
     if name == "Expand" and not last.is_symbolic:
         places = torch.broadcast_to(first.places(), torch.broadcast_shapes(first.shape, last.items))
-        return Numbers(tuple(first.items[place] for place in places.flatten().tolist()), tuple(places.shape), first.dtype)
+        return Numbers(
+            tuple(first.items[place] for place in places.flatten().tolist()), tuple(places.shape), first.dtype
+        )
     function = operator.mod if name == "Mod" and not attributes.get("fmod") else (_ARITHMETIC | _COMPARISONS).get(name)
     if function is None or (name in ("Max", "Min") and len(operands) != 2):
         return None
     spread = torch.broadcast_tensors(*(operand.places() for operand in operands))
     columns = [[operand.items[i] for i in places.flatten().tolist()] for operand, places in zip(operands, spread)]
     items, shape = tuple(map(function, *columns)), tuple(spread[0].shape)
-    return Numbers(tuple(map(bool, items)), shape, torch.bool) if name in _COMPARISONS else Numbers(items, shape, last.dtype)
+    return (
+        Numbers(tuple(map(bool, items)), shape, torch.bool)
+        if name in _COMPARISONS
+        else Numbers(items, shape, last.dtype)
+    )

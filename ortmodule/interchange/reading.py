@@ -26,6 +26,8 @@ UNLISTED = "unlisted"  # hides from ONNX's checker an operator that claims the s
 # From this input on, floats configure the operator. They are not weights.
 _FIRST_SETTING = {"Resize": 1, "Upsample": 1, "Dropout": 1, "Range": 0, "OneHot": 1, "Clip": 1, "Pad": 1}
 _FIRST_SETTING |= {"QuantizeLinear": 1, "DequantizeLinear": 1}
+# Nor is a vector of one element here: optimizers store constants so.
+_FIRST_SCALAR = _FIRST_SETTING | {"Where": 1, "Pow": 1, "Equal": 0, "Less": 0, "Greater": 0}
 
 
 @dataclass
@@ -114,7 +116,8 @@ def _take_weights(graph: ir.Graph, frozen: Collection[str]) -> dict[str, Tensor]
         stored: Any = value.const_value
         x = to_torch(stored)
         value.dtype, value.shape = stored.dtype, ir.Shape(x.shape)
-        configures = [index >= _FIRST_SETTING.get(node.op_type, index + 1) for node, index in _uses(value)]
+        first = _FIRST_SCALAR if x.numel() == 1 else _FIRST_SETTING
+        configures = [index >= first.get(node.op_type, index + 1) for node, index in _uses(value)]
         is_weight = stored.dtype in FLOATS and x.dim() > 0 and not (configures and all(configures))
         if is_weight or x.numel() > SMALL or name in frozen:
             trains = is_weight and name not in frozen and value not in statistics
@@ -130,13 +133,15 @@ def _take_weights(graph: ir.Graph, frozen: Collection[str]) -> dict[str, Tensor]
 
 def _uses(value: ir.Value) -> list[Any]:
     return [
-        use for node, index in value.uses() for use in (_uses(node.outputs[0]) if node.op_type == "Identity" else [(node, index)])
+        use
+        for node, index in value.uses()
+        for use in (_uses(node.outputs[0]) if node.op_type == "Identity" else [(node, index)])
     ]
 
 
 def _own_statistics(graph: ir.Graph) -> set[ir.Value]:
     """Exporters store equal tensors once. Each of batch normalization's statistics gets an initializer to itself."""
-    statistics = set()
+    statistics: set[ir.Value] = set()
     for node in [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]:
         for index, value in enumerate(node.inputs[3:5], 3):
             source: Any = value

@@ -120,7 +120,9 @@ class Schedule:
 
 
 @driver
-def run_steps(steps: list[Step], values: dict[int, Any], outputs: list[int], device: torch.device, training: bool) -> Any:
+def run_steps(
+    steps: list[Step], values: dict[int, Any], outputs: list[int], device: torch.device, training: bool
+) -> Any:
     for step in steps:
         values.update(zip(step.outputs, step.run(device, training, *[values[value] for value in step.inputs])))
         for value in step.finished:

@@ -47,7 +47,9 @@ def scan(
     carried, zeros, rows = len(inputs) - num_scan_inputs, itertools.repeat(0), []
     state = inputs[:carried]
     sources = zip(inputs[carried:], scan_input_axes or zeros, scan_input_directions or zeros)
-    for slices in zip(*[(x.flip(axis) if backwards else x).unbind(axis) for x, axis, backwards in sources], strict=True):
+    for slices in zip(
+        *[(x.flip(axis) if backwards else x).unbind(axis) for x, axis, backwards in sources], strict=True
+    ):
         results = body(*state, *slices)
         state = tuple(results[:carried])
         rows.append(results[carried:])

@@ -19,7 +19,9 @@ def _folding(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda first, *others: functools.reduce(function, others, first)
 
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round"
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round"
+)
 _SAME_NAME += " Sigmoid Sin Sinh Sqrt Tan Tanh"
 define_each({name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME.split()})
 define_each(

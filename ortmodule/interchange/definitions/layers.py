@@ -145,7 +145,11 @@ def attention(
         if is_causal:
             past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
             mask, is_causal = torch.where(past, mask, hidden), 0
-    options: dict[str, Any] = {"is_causal": bool(is_causal), "scale": scale, "enable_gqa": bool(q.shape[1] != k.shape[1])}
+    options: dict[str, Any] = {
+        "is_causal": bool(is_causal),
+        "scale": scale,
+        "enable_gqa": bool(q.shape[1] != k.shape[1]),
+    }
     y = functional.scaled_dot_product_attention(q, k, v, mask if mask is None else torch.atleast_2d(mask), **options)
     return y.transpose(1, 2).flatten(2) if is_flat else y
 

@@ -83,7 +83,9 @@ def fused_convolution(
     auto_pad: windows.AutoPad = "NOTSET",
     group: int = 1,
 ) -> Tensor:
-    y = windows.convolve(x, weight, bias, strides=strides, pads=pads, dilations=dilations, auto_pad=auto_pad, group=group)
+    y = windows.convolve(
+        x, weight, bias, strides=strides, pads=pads, dilations=dilations, auto_pad=auto_pad, group=group
+    )
     return _activate(_plus(y, residual), activation, activation_params or [])
 
 
@@ -125,7 +127,9 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> Any:
-    total = gather(words, ids) + (positions[: ids.shape[1]] if position_ids is None else gather(positions, position_ids))
+    total = gather(words, ids) + (
+        positions[: ids.shape[1]] if position_ids is None else gather(positions, position_ids)
+    )
     if segments is not None and segment_ids is not None:
         total = total + gather(segments, segment_ids)
     lengths = torch.zeros_like(ids[:, 0]) if mask is None else (mask == 1).sum(1)

@@ -13,7 +13,7 @@ from ortmodule.interchange.definitions.table import Kind, define
 
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
 
-# A cell takes the input's part of the gates, a product with the recurrent weights' rows, the states and the activations.
+# A cell takes the input's part of the gates, a product with the recurrent weights, the states and the activations.
 
 
 def _rnn(gates: Tensor, recur: Callable[..., Tensor], states: list[Tensor], functions: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Reductions, scans and softmax."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ortmodule.interchange.definitions.table import Ints, along, define, define_each, widened
+from ortmodule.interchange.definitions.table import DEFINITIONS, Ints, along, define, define_each, widened
 
 
 def _extreme(sign: int, x: Tensor, axes: Ints, keep: bool) -> Tensor:
@@ -76,6 +77,14 @@ def _running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Ten
 
 define_each({"ArgMax": _place_of(torch.argmax), "ArgMin": _place_of(torch.argmin)})
 define_each({"CumSum": _running(torch.cumsum, 0), "CumProd": _running(torch.cumprod, 1)})
+
+
+def _guarded_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    is_empty = x.amax(axis, keepdim=True) == -torch.inf
+    return torch.where(is_empty, 0, torch.where(is_empty, 0, x).softmax(axis))
+
+
+GUARDED_SOFTMAX = dataclasses.replace(DEFINITIONS["Softmax"], function=_guarded_softmax)
 
 
 @define("LogSoftmax")

@@ -49,7 +49,7 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 def take_slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts)):
         if step < 0:  # unlike Python, ONNX clamps a start before the first element to that element
-            start = start if start >= 0 else torch.sym_max(start, -x.shape[axis])
+            start = start if start >= -x.shape[axis] else -x.shape[axis]
             x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
         x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
@@ -85,7 +85,9 @@ def pad(
     count = len(pads) // 2
     widths = {axis % x.dim(): (pads[i], pads[i + count]) for i, axis in enumerate(axes or range(count))}
     if mode == "constant":
-        if any(n < 0 for n in pads) and any(n > 0 for n in pads):  # grow first: a cut may go past the elements, into the padding
+        if any(n < 0 for n in pads) and any(
+            n > 0 for n in pads
+        ):  # grow first: a cut may go past the elements, into the padding
             return pad(pad(x, [max(n, 0) for n in pads], fill, axes), [min(n, 0) for n in pads], None, axes)
         flat = [width for axis in reversed(range(x.dim())) for width in widths.get(axis, (0, 0))]
         if isinstance(fill, Tensor):

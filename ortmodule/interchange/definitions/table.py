@@ -8,8 +8,8 @@ annotation says how an input arrives:
     list[int], list[float]          as a flat list of them
     Tensor | float                  as a number, if it is a scalar that is known without running the model
 
-A `Literal` annotation lists the values of an attribute that are supported. The keywords in `CONTEXT` are not attributes.
-A node that does not fit its definition is replaced by the function body that ONNX gives its operator, if there is one.
+A `Literal` annotation lists the values of an attribute that are supported. Keywords in `CONTEXT` are no attributes.
+A node that does not fit is replaced by the function body that ONNX gives its operator, if there is one.
 """
 
 import enum
@@ -89,7 +89,9 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}
 
 
-def define(*names: str, kind: Kind = Kind.PURE, outputs: int = 1, unless: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
+def define(
+    *names: str, kind: Kind = Kind.PURE, outputs: int = 1, unless: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
     """A definition with several outputs returns a tuple, which may be longer than the node needs.
 
     `unless(**attributes)` may give a reason to refuse a node.
@@ -105,7 +107,7 @@ def define(*names: str, kind: Kind = Kind.PURE, outputs: int = 1, unless: Callab
     return register
 
 
-def define_each(functions: Mapping[str, Callable[..., Any]], kind: Kind = Kind.PURE) -> None:
+def define_each(functions: Mapping[str, Any], kind: Kind = Kind.PURE) -> None:
     for name, function in functions.items():
         define(name, kind=kind)(function)
 

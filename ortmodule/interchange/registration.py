@@ -1,0 +1,175 @@
+"""Operators and kernels of the user's own."""
+
+import functools
+import hashlib
+import inspect
+import json
+import marshal
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ortmodule.graph.builder import OPSETS, Builder
+from ortmodule.graph.values import Type, attributes_of, inputs_of, operator_of, type_of
+from ortmodule.interchange.definitions.table import DEFINITIONS, Kind, define
+from ortmodule.operators import table
+from ortmodule.operators.table import OPERATORS, Call, Function, Wants
+from ortmodule_kernels.choice import Candidate, Choice, bucket
+
+_CONTESTED = "contested"  # the domain of nodes that have a user's candidate. No pass knows it, so none fuses them away.
+
+_OPERATORS: set[str] = set()
+_CANDIDATES: dict[str, dict[str, Candidate]] = {}
+
+
+def register_operator(
+    name: str, forward: Callable[..., Any], gradient: Callable[..., Any], *, like: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Add the operator `domain::Name`, for ONNX files and rule files. Gives a function that calls it from PyTorch.
+
+    `forward(*inputs, **attributes)` gives a tensor or a tuple of them. `gradient(*output_gradients, *inputs,
+    **attributes)` gives one gradient, or None, for each input. Neither may change its arguments. Shapes are found by
+    calling `like`, or else `forward`, on tensors that have no values.
+    """
+    if not re.fullmatch(r"[A-Za-z_][\w.]*::[A-Za-z_]\w*", name, flags=re.ASCII):
+        raise ValueError(f"an operator's name is 'domain::Name', not {name!r}")
+    domain, is_built_in = name.partition("::")[0], name in DEFINITIONS and name not in _OPERATORS
+    if is_built_in or domain in ("ai.onnx", "ortmodule", "org.pytorch.aten", _CONTESTED):
+        raise ValueError(f"{name} is reserved; register_kernel adds an implementation to an existing operator")
+    signature = inspect.signature(forward)
+
+    def gradients(dys: Sequence[Tensor], inputs: Sequence[Tensor], attributes: dict[str, Any]) -> list[Tensor]:
+        found = _listed(gradient(*dys, *inputs, **attributes))
+        if len(found) != len(inputs):
+            raise ValueError(f"the gradient of {name} gave {len(found)} results for {len(inputs)} inputs")
+        return [torch.zeros_like(x) if dx is None else _checked(name, dx, x) for x, dx in zip(inputs, found)]
+
+    def objection(**attributes: Any) -> str | None:
+        try:
+            signature.bind_partial(**attributes)
+            json.dumps(attributes)
+        except TypeError as error:
+            return str(error)
+        return None
+
+    op = _add_to_torch(name, forward, gradients, like or forward)
+    _add_to_table(name, op, forward, gradients)
+
+    def call(*inputs: Tensor, **attributes: Any) -> Any:
+        outputs = op(list(inputs), _encoded(*attributes.items()))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    _OPERATORS.add(name)
+    OPSETS.setdefault(domain, 1)
+    return define(name, kind=Kind.TENSORS_ONLY, outputs=sys.maxsize, unless=objection)(call)
+
+
+@torch.compiler.assume_constant_result
+def _encoded(*attributes: tuple[str, Any]) -> str:
+    return json.dumps(dict(attributes))
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _checked(name: str, dx: Tensor, x: Tensor) -> Tensor:
+    if dx.shape != x.shape:
+        raise ValueError(f"the gradient of {name} has the shape {list(dx.shape)} for an input of {list(x.shape)}")
+    return dx.to(x.dtype)
+
+
+def _add_to_torch(
+    name: str, forward: Callable[..., Any], gradients: Callable[..., Any], like: Callable[..., Any]
+) -> Any:
+    """As a torch operator it is captured whole, and works in eager too."""
+    short = re.sub(r"\W+", "_", name)
+
+    @torch.library.custom_op(f"ortmodule::{short}", mutates_args=())
+    def op(inputs: list[Tensor], attributes: str) -> list[Tensor]:
+        return [y.clone() for y in _listed(forward(*inputs, **json.loads(attributes)))]
+
+    def save(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[0])
+        ctx.attributes = json.loads(inputs[1])
+
+    op.register_fake(lambda inputs, text: [y.clone() for y in _listed(like(*inputs, **json.loads(text)))])
+    op.register_autograd(lambda ctx, dys: (gradients(dys, ctx.saved_tensors, ctx.attributes), None), setup_context=save)
+    return getattr(torch.ops.ortmodule, short).default
+
+
+def _add_to_table(name: str, op: Any, forward: Callable[..., Any], gradients: Callable[..., Any]) -> None:
+    @table.translation(op)
+    def translate(g: Builder, out: list[Type], inputs: list[ir.Value], attributes: str) -> Any:
+        return g.node(name, inputs, out, **json.loads(attributes)).outputs
+
+    @table.binder(name)
+    def bind(node: ir.Node) -> Call:
+        def run(*inputs: Tensor, **attributes: Any) -> Any:
+            outputs = _listed(forward(*inputs, **attributes))
+            return outputs[0] if len(outputs) == 1 else outputs
+
+        return Call(run, [Wants.TENSOR] * len(node.inputs), attributes_of(node), is_view=True)
+
+    @table.gradient(name)
+    def differentiate(g: Builder, node: ir.Node, *dys: ir.Value | None) -> Any:
+        operands = [*(g.full(y, 0) if dy is None else dy for y, dy in zip(node.outputs, dys)), *node.inputs]
+        return g.node(f"{name}Grad", operands, list(map(type_of, inputs_of(node))), **attributes_of(node)).outputs
+
+    @table.binder(f"{name}Grad")
+    def bind_gradient(node: ir.Node) -> Call:
+        count = len(node.outputs)
+
+        def run(*operands: Tensor, **attributes: Any) -> Any:
+            found = gradients(operands[:-count], operands[-count:], attributes)
+            return found[0] if count == 1 else found
+
+        return Call(run, [Wants.TENSOR] * len(node.inputs), attributes_of(node), is_view=True)
+
+
+def register_kernel(
+    operator: str, name: str, accepts: Callable[..., str | None] | None = None
+) -> Callable[[Function], Function]:
+    """A decorator that enters a candidate for an operator of the training graph, in graphs compiled from now on.
+
+    It takes the node's inputs and, as keywords, its attributes; `accepts` takes the same and gives None or a reason to
+    refuse. On first use for a size it is checked against the built-in kernel and timed, and runs only if it wins.
+    """
+    if operator not in OPERATORS or OPERATORS[operator].bind is None:
+        raise ValueError(f"no operator is named {operator!r}; the graphs of ortmodule.explain(model) show their names")
+    if name == "aten":
+        raise ValueError("'aten' is the name of the built-in kernel")
+
+    def register(function: Function) -> Function:
+        candidate = Candidate(name, function, accepts) if accepts else Candidate(name, function)
+        _CANDIDATES.setdefault(operator, {})[name] = candidate
+        table.binder(f"{_CONTESTED}::{operator}")(functools.partial(_bind_contest, operator))
+        return function
+
+    return register
+
+
+def set_aside_contested(graph: ir.Graph) -> None:
+    for node in graph if _CANDIDATES else ():
+        if operator_of(node) in _CANDIDATES:
+            node.domain, node.op_type = _CONTESTED, operator_of(node)
+
+
+def _bind_contest(operator: str, node: ir.Node) -> Call:
+    usual = (OPERATORS[operator].bind_fast or OPERATORS[operator].bind)(node)  # type: ignore[misc]
+    attributes, candidates = attributes_of(node), list(_CANDIDATES[operator].values())
+    # A verdict on disk holds only for the code that was tried.
+    code = b"".join(marshal.dumps(getattr(candidate.run, "__code__", None)) for candidate in candidates)
+    fixed = hashlib.sha256(code).hexdigest(), repr(attributes)
+
+    def size_class(*inputs: Any, **_: Any) -> Any:
+        return fixed, *((x.device, x.dtype, x.dim(), bucket(x.numel())) for x in inputs if isinstance(x, Tensor))
+
+    choice = Choice(operator, lambda *inputs, **_: usual.function(*inputs, **usual.keywords), size_class)
+    choice.candidates += candidates
+    return Call(choice, usual.wants, attributes, is_view=True)
