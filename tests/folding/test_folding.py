@@ -162,3 +162,12 @@ def test_autocast_makes_no_copy_of_a_weight_and_is_as_exact_as_eager(build, shap
     assert len(weights) == 4
     readers = {node.op_type for node in lowered(wrapper) for value in node.inputs if value and value.name in weights}
     assert readers <= {"Product", "Conv", "ConvInputGrad", "ConvWeightGrad"}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_float64_and_channels_last_weights(layout):
+    def run(net):
+        yield train_step(net, randn(2, 3, 12, 12).double()).stride()
+
+    assert_parity(ortmodule.ORTModule, residual_network().to(torch.float64, memory_format=layout), run)
+    train(residual_network().to(memory_format=layout), (3, 3, 18, 22), atol=5e-5)
