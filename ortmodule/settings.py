@@ -111,7 +111,9 @@ class Settings:
     triton_debug: bool = setting(False, boolean, "Write each generated kernel and its steps to `./triton_debug`.")
     save_onnx: bool = setting(False, boolean, "Save each graph after each stage.")
     onnx_prefix: str = setting("", text, "How the names of saved graphs begin.")
-    save_onnx_path: str = setting("", text, "The folder for saved graphs; by default the current one.")
+    save_onnx_path: str = setting(
+        "", text, "The folder for `save_onnx`, which it does not turn on. Unset, the current one."
+    )
     cache_dir: str = setting(
         "", text, "Where kernels and their timings are kept, for the whole process; by default the user's cache folder."
     )

@@ -24,6 +24,7 @@ _adopt = Operation(reference.adopt, written=[0], example=())
 _adam = Operation(
     reference.adam,
     written=[0, 2, 3, 5],
+    state=[2, 3],
     counters=4,
     example=(torch.tensor(0.3, device="cpu"), torch.tensor(0.0, device="cpu"), *_NUMBERS),
 )

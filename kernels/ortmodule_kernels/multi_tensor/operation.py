@@ -19,12 +19,19 @@ Implementation = Callable[..., Tensor | None]
 class Operation:
     """`reference(row, *scalars)` changes the `written` tensors of a row, and may give a number to sum over the rows.
 
-    The column `counters` holds single numbers. `example` gives the scalars with which the kernels are checked.
+    Autograd never saves the `state` columns, and `counters` holds single numbers.
+    `example` gives the scalars with which the kernels are checked.
     """
 
     def __init__(
-        self, reference: Implementation, written: list[int], example: tuple[Any, ...], counters: int | None = None
+        self,
+        reference: Implementation,
+        written: list[int],
+        example: tuple[Any, ...],
+        state: Sequence[int] = (),
+        counters: int | None = None,
     ) -> None:
+        self._state = state
         self._reference, self._written, self._example, self._counters = reference, written, example, counters
         self._choice = Choice(
             f"multi_tensor_{reference.__name__}",
@@ -54,7 +61,7 @@ class Operation:
         result = self._choice(batch, *scalars)
         for view, copy in write_backs:
             view.copy_(copy)
-        for index in written:  # autograd cannot see what a kernel writes
+        for index in set(written).difference(self._state):  # autograd cannot see what a kernel writes
             torch.autograd.graph.increment_version(columns[index])
         return result
 
