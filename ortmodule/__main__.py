@@ -1,0 +1,68 @@
+"""`python -m ortmodule doctor`: what this installation has, and whether one training step is right."""
+
+import argparse
+import dataclasses
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+
+import torch
+from torch import nn
+
+from ortmodule import ORTModule, verify
+from ortmodule.settings import TABLE, resolve
+from ortmodule_kernels import cache, toolchain
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _compiler() -> str:
+    try:
+        toolchain.load('extern "C" int doctor() { return 0; }')
+    except toolchain.Unavailable as error:
+        return f"unusable, so ATen's slower kernels run: {error}"
+    return " ".join(toolchain.compiler() or [])
+
+
+def _facts() -> Iterator[tuple[str, object]]:
+    yield "python", platform.python_version()
+    yield from ((package, _version(package)) for package in ("ortmodule", "torch", "onnx", "onnx-ir", "triton"))
+    yield "compiler", _compiler()
+    yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    yield "gpus", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none"
+    yield "cache", cache.cache_dir()
+    settings = dataclasses.asdict(resolve(None, {}))
+    changed = [f"{name}={value!r}" for name, value in settings.items() if value != TABLE[name].default]
+    yield "settings", ", ".join(changed) or "all at their defaults"
+
+
+def doctor() -> bool:
+    for name, fact in _facts():
+        print(f"{name:<10}{fact}", flush=True)
+    healthy = True
+    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+        layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, activation="gelu", batch_first=True, device=device)
+        result = verify(ORTModule(layer, fallback_policy="FALLBACK_DISABLE"), torch.randn(2, 9, 32, device=device))
+        print(f"{'step':<10}on {device}, {result}")
+        healthy &= bool(result)
+    return healthy
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m ortmodule", description=__doc__)
+    parser.add_argument("command", choices=["doctor"])
+    parser.parse_args()
+    try:
+        sys.exit(not doctor())
+    except ValueError as error:  # a bad ORTMODULE_* variable
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
