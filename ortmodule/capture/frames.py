@@ -7,6 +7,7 @@ only while a frame compiles.
 
 import collections
 import contextlib
+import gc
 import inspect
 import itertools
 import logging
@@ -184,7 +185,7 @@ class _Callback:
             return self._run_eagerly(code, Cause(reason, here), is_fallback=True)
         seen = len(utils.graph_break_reasons)
         try:
-            with self.client.capturing(), self._private_state(), corrected_dynamo():
+            with self.client.capturing(), self._private_state(), corrected_dynamo(), _older_objects_frozen():
                 result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -246,6 +247,19 @@ class _Callback:
             pgo._CODE_STATE = shared
             for logger, level in loggers.items():
                 logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
+    if gc.get_freeze_count():  # the program manages this itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, default_place: str) -> Cause:
