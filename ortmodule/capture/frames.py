@@ -62,6 +62,7 @@ _REGIONS = getattr(eval_frame, "_next_isolate_recompiles_id", itertools.count())
 _set_region = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", int)
 _OURS = str(Path(__file__).parents[1])
 _TORCH_MODULES = str(Path(nn_module.__file__).parent)
+_FORWARDS = ("forward", "torch_dynamo_resume_in_forward")
 _RUN_EAGERLY = ConvertFrameReturn(apply_to_code=False)
 _RUN_ALL_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _NEVER_TRACE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
@@ -169,7 +170,7 @@ class _Callback:
         if code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
             return _RUN_ALL_EAGERLY  # an autograd.Function that ended the graph is part of that break
         with convert_frame.compile_lock, config.patch(_dynamo_settings()), self.call.audit.paused():
-            if code.co_name == "forward" and code.co_filename.startswith(_TORCH_MODULES):
+            if code.co_name.startswith(_FORWARDS) and code.co_filename.startswith(_TORCH_MODULES):
                 result = _RUN_EAGERLY if under_a_mode() else self._compile(frame, cache_entry, Hooks(), frame_state)
             else:
                 result = self._filter(frame, cache_entry, frame_state)

@@ -26,7 +26,7 @@ class InferenceStep:
         self.forward = plan.range("forward", self.inputs, self.outputs, owned=owned, with_effects=True)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        values = _run_forward(self.plan, self.forward, dict(zip(self.inputs, inputs)))
+        values = _run_forward(self, inputs)
         return [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
 
 
@@ -47,7 +47,7 @@ class TrainingStep:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         call = self.replay.remember(inputs)
-        values = _run_forward(self.plan, self.forward, dict(zip(self.inputs, inputs)))
+        values = _run_forward(self, inputs)
         if self.plan.saved is None:
             self.plan.saved = measure_saved(self.saved, values, inputs)
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
@@ -70,11 +70,14 @@ class TrainingStep:
         return outputs
 
 
-def _run_forward(plan: Plan, forward: Range, values: dict[str, Any]) -> dict[str, Any]:
-    grad_mode = torch.is_grad_enabled()
+def _run_forward(step: InferenceStep | TrainingStep, inputs: list[Any]) -> dict[str, Any]:
+    values, grad_mode = dict(zip(step.inputs, inputs)), torch.is_grad_enabled()
     internals.set_grad_mode(False)  # `torch.no_grad` costs as much as a small kernel
     try:
-        PartialGraphExecutionState(plan, values).run(forward)
+        PartialGraphExecutionState(step.plan, values).run(step.forward)
+    except IndexError:  # a fused kernel met a bad index; torch's own operators say so in eager's words
+        PartialGraphExecutionState(Plan(step.plan.graph), dict(zip(step.inputs, inputs))).run_to(step.outputs)
+        raise
     finally:
         internals.set_grad_mode(grad_mode)
     return values

@@ -22,6 +22,11 @@ def assert_learns(output, pattern=r"loss ([\d.]+)"):
     assert last < 0.9 * first
 
 
+def test_doctor():
+    report = run("-m", "ortmodule", "doctor", ORTMODULE_EAGER_RNG="on").stdout
+    assert "eager_rng=True" in report and "match eager" in report
+
+
 def test_plain_loop():
     assert_learns(run(ROOT / "examples/plain_loop.py").stdout)
 

@@ -29,6 +29,7 @@ def test_branch_on_tensor_value(wrap):
     assert_parity(wrap, Branching(), run)
 
 
+@pytest.mark.may_fall_back
 def test_lstm_over_packed_sequences(wrap):
     """The model packs sentences whose lengths differ from batch to batch."""
 

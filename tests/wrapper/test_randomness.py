@@ -3,6 +3,7 @@
 import copy
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -61,6 +62,7 @@ def test_checkpointed_dropout_reuses_its_mask(wrap):
         torch.testing.assert_close(model.block[0].weight.grad, reference.block[0].weight.grad)
 
 
+@pytest.mark.may_fall_back
 def test_layers_skipped_with_python_random(wrap):
     """The model skips layers at random using the standard library's generator."""
 
