@@ -1,69 +1,84 @@
 """Finds the blocks that a forward graph repeats, and has backward compute each again instead of keeping its values.
 
-The graph is read as a word, with one letter for each matrix product, convolution, attention and residual sum. Blocks
-are the periods of its longest repeats, and they are cut where the fewest bytes are alive.
+The graph is read as a word, with one letter for each matrix product, convolution, attention and sum of two tensors.
+Up to the end of its last long repeat, it is cut at its waists: the places that the fewest tensors pass. A transformer
+has one after each attention and one after each feed-forward layer.
 """
 
 import bisect
 import itertools
+import math
 
 import numpy as np
 import onnx_ir as ir
 
+from ortmodule.capture.export import PARAMETER_PREFIX
 from ortmodule.graph.sizes import estimated_size
-from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, rank_of, shape_of
+from ortmodule.graph.values import can_have_gradient, inputs_of, name_of, rank_of, shape_of
 
 _HEAVY = ("MatMul", "Conv", "Attention")
 _LEAST_SHARE = 0.15  # of the word. A shorter repeat is chance, such as two products at the end.
 
 
 def recompute_blocks(graph: ir.Graph) -> list[str]:
-    """Mark each block as a checkpointed region is marked, and what leads up to one too. Gives a word for each block."""
+    """Mark the nodes as those of checkpointed regions are marked. Gives the name of the rewrite for each region."""
     nodes = list(graph)
     places = [index for index, node in enumerate(nodes) if _is_letter(node)]
     _, word = np.unique([nodes[index].op_type for index in places], return_inverse=True)
-    alive = _bytes_alive(nodes)
-    # For the gap before each letter and after the last one, the node before which it is cheapest to cut.
-    gaps = itertools.pairwise([-1, *places, len(nodes)])
-    best = [min(range(start + 1, end + 1), key=alive.__getitem__) for start, end in gaps]
+    repeated, longest_period = 0, 0
+    while True:
+        start, end, period = _longest_repeat(word[repeated:])
+        if end - start <= _LEAST_SHARE * len(word):
+            break
+        repeated, longest_period = repeated + end, max(longest_period, period)
+    if not repeated:
+        return []
 
-    cuts: set[int] = set()
-    blocks, pending = 0, [(0, len(word))]
-    while pending:
-        first, last = pending.pop()
-        start, end, period = _longest_repeat(word[first:last])
-        if end - start > _LEAST_SHARE * len(word):
-            count, slack = divmod(end - start, period)
-            phases = [range(first + start + shift, first + end + 1, period) for shift in range(slack + 1)]
-            edges = min(phases, key=lambda edges: sum(alive[best[edge]] for edge in edges[1:-1]))
-            cuts.update(best[edge] for edge in edges)
-            blocks += count
-            pending += [(first, edges[0]), (edges[-1], last)]
-    ordered = sorted(cuts)
-    for index, node in enumerate(nodes[: max(cuts, default=0)]):
-        node.metadata_props["recompute"] = f"block {bisect.bisect(ordered, index)}"
-    return ["recomputed_block"] * blocks
+    passing = _tensors_passing(graph, places, longest_period)
+    gaps = itertools.pairwise([*places, len(nodes)][: repeated + 1])
+    narrowest = [min(range(start + 1, end + 1), key=passing.__getitem__) for start, end in gaps]
+    fewest = max(1, min(passing[index] for index in narrowest[:-1]))
+    waists = [index for index in narrowest if passing[index] <= fewest]
+    letters = [nodes[index] for index in places[:repeated]]
+    cuts = waists[:: -_waists_per_region(letters, len(waists))][::-1]
+    for index, node in enumerate(nodes[: cuts[-1]]):
+        node.metadata_props["recompute"] = f"block {bisect.bisect(cuts, index)}"
+    return ["recomputed_block"] * len(cuts)
 
 
 def _is_letter(node: ir.Node) -> bool:
     if node.op_type != "Add":
         return node.op_type in _HEAVY
     a, b = inputs_of(node)
-    return rank_of(a) > 1 and shape_of(a) == shape_of(b) and dtype_of(a).is_floating_point()
+    return _is_activation(a) and shape_of(a) == shape_of(b)
 
 
-def _bytes_alive(nodes: list[ir.Node]) -> list[int]:
-    """Before each node and after the last: the size of what earlier nodes have made and later ones read."""
-    position = {node: index for index, node in enumerate(nodes)}
-    changes = [0] * (len(nodes) + 2)
-    for index, node in enumerate(nodes):
-        for value in node.outputs:
-            if device_of(value) != HOST:
-                last = max((position[reader] for reader in value.consumers()), default=index)
-                size = estimated_size(shape_of(value)) * dtype_of(value).bitwidth
-                changes[index + 1] += size
-                changes[(len(nodes) if value.is_graph_output() else last) + 1] -= size
+def _is_activation(value: ir.Value) -> bool:
+    return can_have_gradient(value) and rank_of(value) > 1
+
+
+def _tensors_passing(graph: ir.Graph, places: list[int], period: int) -> list[int]:
+    """Before each node and after the last: how many activations earlier nodes have made and later ones read.
+
+    Those that outlive a period, such as a mask or an encoder's result, are kept wherever the cuts are, and do not count.
+    """
+    position = {node: index for index, node in enumerate(graph)}
+    born = {value: -1 for value in graph.inputs if not name_of(value).startswith(PARAMETER_PREFIX)}
+    born |= {value: index for node, index in position.items() for value in node.outputs}
+    changes = [0] * (len(position) + 2)
+    for value, index in born.items():
+        last = max((position[reader] for reader in value.consumers()), default=index)
+        if _is_activation(value) and bisect.bisect(places, last) - bisect.bisect(places, index) <= period:
+            changes[index + 1] += 1
+            changes[last + 1] -= 1
     return list(itertools.accumulate(changes))
+
+
+def _waists_per_region(letters: list[ir.Node], waists: int) -> int:
+    """Memory holds one tensor for each cut, and one region with its gradients. Their sum is least when they are equal."""
+    sizes = sorted(estimated_size(shape_of(node.outputs[0])) for node in letters)
+    between_waists, at_a_waist = 2 * sum(sizes) / waists, sizes[len(sizes) // 2]
+    return max(1, round(math.sqrt(waists * at_a_waist / max(between_waists, 1))))
 
 
 def _longest_repeat(word: np.ndarray) -> tuple[int, int, int]:

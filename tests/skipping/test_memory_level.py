@@ -30,7 +30,7 @@ def test_blocks_are_found_dropout_is_replayed_and_far_less_is_saved(monkeypatch)
         torch.manual_seed(0)
         wrapped = ORTModule(LanguageModel(depth=3, dropout=0.3))
         found.append((saved_bytes(wrapped, *batch(0)), [parameter.grad for parameter in wrapped.parameters()]))
-    assert explain(wrapped).rewrites.count("recomputed_block") == 3
+    assert explain(wrapped).rewrites.count("recomputed_block") >= 6  # attention and feed-forward apart
     assert found[1][0] < 0.35 * found[0][0]
     torch.testing.assert_close(found[1][1], found[0][1])
 
