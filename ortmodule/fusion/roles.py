@@ -52,7 +52,7 @@ class Role(NamedTuple):
 @predicate
 def can_fuse(x: ir.Value) -> bool:
     """For rules: whether `x` has rows of floats on a device that kernels can be generated for."""
-    return x.dtype in _FLOATS and _compiles(device_of(x)) and not is_narrow(shape_of(x))
+    return x.dtype in _FLOATS and _compiles(device_of(x)) and not is_narrow(shape_of(x)) and 0 not in shape_of(x)
 
 
 def is_narrow(shape: Shape) -> bool:

@@ -133,3 +133,8 @@ def test_logarithmic_buckets_are_eagers():
 def test_without_a_compiler_nothing_is_taken_apart(monkeypatch):
     monkeypatch.setattr("ortmodule.fusion.roles._compiles", lambda device: False)
     assert check(Function(*LAYERS["bias with gelu"])) == (["add", "gelu"], ["gelu_grad", "reduce_sum"])
+
+
+@pytest.mark.parametrize("shape", [(5, 0), (0, 5)])
+def test_softmax_of_nothing(shape):
+    check(Function(*LAYERS["softmax"][:1], shape))
