@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ortmodule.executor.plan import Plan
-from ortmodule.fusion.embeddings import is_added_to_rows
+from ortmodule.fusion.embeddings import ADD_ROWS
 from ortmodule.graph.copying import ancestors
 from ortmodule.graph.sizes import estimated_size, symbols_in
-from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of, shape_of
+from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of, operator_of, shape_of
 
 MAX_CUTS = 8
 
@@ -84,7 +84,7 @@ def split_backward(plan: Plan, trainable: list[int], smallest_stage: int) -> lis
                 if home[value] is not stage and value.name not in (names := home[value].sends.setdefault(stage, [])):
                     names.append(name_of(value))
                     stage.receives[home[value]] = names
-                    home[value].donates += [name_of(value)] * (is_added_to_rows(value) or _is_partial_sum(value))
+                    home[value].donates += [name_of(value)] * _is_partial_sum(value)
             finished[stage] = finished.get(stage, 0) + sum(_bytes(v) for v in node.outputs if v.is_graph_output())
             if finished[stage] >= budget and node in cuttable:
                 del current[outputs]
@@ -105,7 +105,10 @@ def _bytes(value: ir.Value) -> int:
 
 def _is_partial_sum(value: ir.Value) -> bool:
     """Whether it is only added to other parts of an input's gradient. If none of them arrives, it is that gradient."""
-    while len(value.uses()) == 1 and (reader := value.consumers()[0]).op_type in ("Sum", "Identity"):
+    while len(value.uses()) == 1:
+        ((reader, index),) = value.uses()
+        if reader.op_type not in ("Sum", "Identity") and (operator_of(reader), index) != (ADD_ROWS, 0):
+            break
         value = reader.outputs[0]
     return value.is_graph_output()
 

@@ -8,7 +8,7 @@ from ortmodule.graph.values import inputs_of, operator_of
 from ortmodule.operators.indexing import add_rows
 from ortmodule.operators.table import Call, Wants, bind, binder, kernel
 
-_ADD_ROWS = "ortmodule::AddRows"
+ADD_ROWS = "ortmodule::AddRows"
 
 
 def accumulate_embedding_gradients(graph: ir.Graph) -> None:
@@ -21,15 +21,11 @@ def accumulate_embedding_gradients(graph: ir.Graph) -> None:
             if look_up and operator_of(look_up) == "ortmodule::GatherGrad" and _is_read_once(rows):
                 g, axis = Builder(graph, before=node), look_up.attributes.get_int("axis", 0)
                 g.metadata = look_up.metadata_props
-                total, old = g.op(_ADD_ROWS, table, *look_up.inputs[:2], axis=axis), node.outputs[0]
+                total, old = g.op(ADD_ROWS, table, *look_up.inputs[:2], axis=axis), node.outputs[0]
                 old.replace_all_uses_with(total, replace_graph_outputs=True)
                 graph.remove([node, look_up], safe=True)
                 total.name = old.name
                 break
-
-
-def is_added_to_rows(value: ir.Value) -> bool:
-    return _is_read_once(value) and any(operator_of(node) == _ADD_ROWS and index == 0 for node, index in value.uses())
 
 
 def _is_read_once(value: ir.Value) -> bool:
@@ -47,12 +43,12 @@ def _may_be_written(value: ir.Value) -> bool:
     return False
 
 
-@kernel(_ADD_ROWS)
+@kernel(ADD_ROWS)
 def add_rows_to_copy(table: Tensor, dy: Tensor, index: Tensor, *, axis: int) -> Tensor:
     return add_rows(table.clone(), dy, index, axis)
 
 
-@binder(_ADD_ROWS, fast=True)
+@binder(ADD_ROWS, fast=True)
 def _bind_in_place(node: ir.Node) -> Call:
     """If nothing else can see the table, the result is as good as new memory."""
     function = add_rows if _may_be_written(inputs_of(node)[0]) else add_rows_to_copy

@@ -138,3 +138,17 @@ def test_without_a_compiler_nothing_is_taken_apart(monkeypatch):
 @pytest.mark.parametrize("shape", [(5, 0), (0, 5)])
 def test_softmax_of_nothing(shape):
     check(Function(*LAYERS["softmax"][:1], shape))
+
+
+def test_a_language_models_tied_table_is_never_copied(monkeypatch):
+    def language_model(tokens, table, weight):
+        logits = F.linear(F.embedding(tokens, table) @ weight, table)
+        return F.cross_entropy(logits, tokens), logits
+
+    monkeypatch.setattr("ortmodule.executor.steps.SMALLEST_STAGE", 0)
+    model, tokens = Function(language_model, (1100, 8), (8, 8)), torch.tensor([1, 3, 3, 1099])
+    (expected,), wrapped = torch.autograd.grad(model(tokens)[0], model.weights[0]), ortmodule.ORTModule(model)
+    wrapped(tokens)[0].backward()
+    torch.testing.assert_close(model.weights[0].grad, expected, rtol=1e-4, atol=1e-5)
+    backward = "".join(ortmodule.explain(wrapped).programs[1:])
+    assert "add_rows" in backward and "copy" not in backward
