@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep operators benchmark gpu-check test-oldest
+.PHONY: model-table demo test lint sweep operators benchmark gpu-check test-oldest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -23,6 +23,9 @@ operators: .venv/dev.done
 
 benchmark: .venv/dev.done
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+model-table: .venv/dev.done
+	$(BIN)/python tests/architectures.py
 
 # Installs nothing, since a GPU machine may have no network.
 gpu-check:
