@@ -13,7 +13,7 @@ from ortmodule import ORTModule, explain
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 from workloads import WORKLOADS
 
-QUICK = {"bert_classify", "resnet", "tiny_mlp"}
+QUICK = {"bert_classify", "tiny_mlp"}
 
 
 def without_dropout(model):

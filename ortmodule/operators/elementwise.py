@@ -158,6 +158,15 @@ def _clamp(g: Builder, out: Type, x: ir.Value, *bounds: Any) -> ir.Value | None:
     return g.Clip(g.cast(x, out.dtype), *(None if bound is None else g.cast(bound, out.dtype) for bound in bounds))
 
 
+@translation(aten.hardtanh.default)
+def _hardtanh(g: Builder, out: Type, x: ir.Value, low: Any, high: Any) -> ir.Value | None:
+    """Not Clip, whose gradient at the bounds is another."""
+    if out.dtype not in FLOATS:
+        return None
+    low, high = g.cast(low, out.dtype), g.cast(high, out.dtype)
+    return g.Where(g.LessOrEqual(x, low), low, g.Where(g.GreaterOrEqual(x, high), high, x))
+
+
 @translation(aten.isnan.default)
 def _isnan(g: Builder, out: Type, x: ir.Value) -> ir.Value | None:
     return g.IsNaN(x) if x.dtype in FLOATS else None
