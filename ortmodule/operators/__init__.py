@@ -1,6 +1,7 @@
 """Every operator's translation from ATen, kernel and gradient, one family to a file. Importing fills the table."""
 
 from ortmodule.operators import (  # noqa: F401
+    activations,
     aten,
     attention,
     autograd,

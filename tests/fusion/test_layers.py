@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import ortmodule
 from fusion_checks import LAYERS, ROW, Function, X, check, kernels_of, rotary
@@ -152,3 +153,16 @@ def test_a_language_models_tied_table_is_never_copied(monkeypatch):
     torch.testing.assert_close(model.weights[0].grad, expected, rtol=1e-4, atol=1e-5)
     backward = "".join(ortmodule.explain(wrapped).programs[1:])
     assert "add_rows" in backward and "copy" not in backward
+
+
+@pytest.mark.parametrize("activation", [F.relu6, F.hardtanh_, F.hardsigmoid, F.hardswish])
+def test_piecewise_activations_with_their_corners(activation):
+    model = Function(lambda x, zero: activation(x + zero * 0.5), (2, 29))
+    model.weights[0].data.zero_()
+    assert_one_kernel_each_way(*check(model, (torch.arange(-7, 7.5, 0.5),)))
+
+
+def test_channels_last_images_between_convolutions():
+    layers = [nn.Conv2d(3, 20, 3, bias=False), nn.BatchNorm2d(20), nn.ReLU6(inplace=True), nn.Conv2d(20, 4, 1)]
+    forward, _ = check(nn.Sequential(*layers), (torch.randn(2, 3, 7, 7) * 5,), rtol=1e-3, atol=1e-4)
+    assert any("less_or_equal" in name for name in forward)

@@ -1,13 +1,17 @@
 """Random groups through the C++ and Triton renderers, against eager."""
 
+import functools
 import os
+import platform
+import shlex
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from ortmodule_kernels.generated import Kernel, gpu, kernel_for, reference
+from ortmodule_kernels import toolchain
+from ortmodule_kernels.generated import Kernel, cpp, gpu, kernel_for, reference
 from random_groups import SEED, RandomGroup
 
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16]
@@ -37,6 +41,17 @@ def test_cpp(seed):
     for shape in [*SHAPES, (300, 211), (2, 30011)]:
         for special in (False, True):
             case.check(kernel_for(case.group, "cpu"), shape, special)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 processor")
+@pytest.mark.parametrize("seed", seeds(3, 16))
+@pytest.mark.parametrize("narrower", ["-mno-avx512f", "-mno-avx"])
+def test_cpp_on_narrower_vectors(narrower, seed, monkeypatch):
+    monkeypatch.setenv("CXX", shlex.join([*toolchain.compiler(), narrower]))
+    monkeypatch.setattr(cpp, "_load", functools.cache(cpp._load.__wrapped__))
+    case = random_group(seed + 1)
+    for shape in [*SHAPES, (300, 211)]:
+        case.check(Kernel(case.group, cpp.bind), shape, special=True)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
