@@ -2,7 +2,8 @@
 """Eager, torch.compile and ortmodule on every workload: tables on the terminal, and a chart.
 
 Each workload and precision is one run of `measure.py speed`, in a process of its own with empty caches. A second
-process then starts ortmodule from the cache that the first one filled.
+process then starts ortmodule from the cache that the first one filled. Workloads with padding or ignored labels are
+also measured on batches without any, where there is less to skip.
 """
 
 import argparse
@@ -19,14 +20,15 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 LABELS = {"compile": "torch.compile", "ortmodule": "ortmodule"}
+PADDED = ("bert_classify", "bert_mlm", "llama_sft", "llama_lora", "t5")
 
 
 def measure(workload, options):
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         env = {**os.environ, "ORTMODULE_CACHE_DIR": ours, "TORCHINDUCTOR_CACHE_DIR": theirs}
 
-        def run(what, wrappers):
-            command = [sys.executable, str(HERE / "measure.py"), what, workload, "--with", wrappers, *options]
+        def run(what, wrappers, *more):
+            command = [sys.executable, str(HERE / "measure.py"), what, workload, "--with", wrappers, *options, *more]
             done = subprocess.run(command, env=env, capture_output=True, text=True)
             if done.returncode:
                 sys.exit(f"{workload} failed:\n{done.stderr[-2000:]}")
@@ -34,6 +36,10 @@ def measure(workload, options):
 
         # ortmodule goes first, so that whatever the two share is warm for its rival and not for itself.
         row = run("speed", "eager,ortmodule,compile")
+        if workload in PADDED:
+            row["ortmodule"]["dense"] = run("speed", "eager,ortmodule", "--dense")["ortmodule"].get("speedup")
+        else:
+            row["ortmodule"]["dense"] = row["ortmodule"].get("speedup")
         row["ortmodule"]["warm_cache"] = run("start", "ortmodule")["ortmodule"].get("warm_up")
     return row
 
@@ -43,23 +49,24 @@ def figure_of(row, wrapper, field, form="{:.2f}"):
     return "failed" if value is None else form.format(value)
 
 
-def mean_speedup(rows, wrapper):
-    return statistics.geometric_mean([row[wrapper]["speedup"] for row in rows if "speedup" in row[wrapper]] or [1])
+def mean_speedup(rows, wrapper, field="speedup"):
+    return statistics.geometric_mean([row[wrapper][field] for row in rows if row[wrapper].get(field)] or [1])
 
 
 def table(rows):
     lines = [
-        "| Model | Eager step, ms | torch.compile | ortmodule | Share of peak | Warm-up, torch.compile | "
-        "Warm-up, ortmodule | The same, cached |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|",
+        "| Model | Eager step, ms | torch.compile | ortmodule | The same, no padding | Share of peak | "
+        "Warm-up, torch.compile | Warm-up, ortmodule | The same, cached |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
         cells = [f"`{row['workload']}`", figure_of(row, "eager", "ms", "{:.4g}")]
         cells += [figure_of(row, wrapper, "speedup") for wrapper in LABELS]
-        cells += [figure_of(row, "ortmodule", "share_of_peak", "{:.0%}")]
+        cells += [figure_of(row, "ortmodule", "dense"), figure_of(row, "ortmodule", "share_of_peak", "{:.0%}")]
         cells += [figure_of(row, wrapper, "warm_up", "{:.1f} s") for wrapper in LABELS]
         lines.append(f"| {' | '.join([*cells, figure_of(row, 'ortmodule', 'warm_cache', '{:.1f} s')])} |")
     means = " | ".join(f"**{mean_speedup(rows, wrapper):.2f}**" for wrapper in LABELS)
+    means += f" | **{mean_speedup(rows, 'ortmodule', 'dense'):.2f}**"
     return "\n".join([*lines, f"| Geometric mean | | {means} | | | | |"])
 
 

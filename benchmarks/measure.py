@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure forward + backward of the workloads under several wrappers, side by side.
 
-    measure.py speed  [WORKLOAD ...] [--with eager,compile,ortmodule] [--bf16] [--rows N] [--device cuda]
+    measure.py speed  [WORKLOAD ...] [--with eager,compile,ortmodule] [--bf16] [--dense] [--rows N] [--device cuda]
     measure.py start  [WORKLOAD ...] [the same options]
     measure.py memory [WORKLOAD ...] [the same options]
 
@@ -49,12 +49,20 @@ def wrap(name, model):
     return ORTModule(model, outputs=["loss"]) if name == "ortmodule-loss" else ORTModule(model)
 
 
+def without_padding(inputs):
+    """The same shapes, with every token real and labelled."""
+    if "attention_mask" not in inputs:
+        return inputs
+    return inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"]), "labels": inputs["labels"].abs()}
+
+
 def build(workload, args):
     torch.manual_seed(0)
     model, batch = WORKLOADS[workload]()
 
     def placed(step):
-        return {key: torch.cat([value] * args.rows).to(args.device) for key, value in batch(step).items()}
+        inputs = without_padding(batch(step)) if args.dense else batch(step)
+        return {key: torch.cat([value] * args.rows).to(args.device) for key, value in inputs.items()}
 
     return model.to(args.device).train(), placed
 
@@ -158,7 +166,7 @@ def memory(workload, args):
     row = {}
     for name in args.wrappers:
         command = [sys.executable, __file__, "peak", workload, "--with", name, "--device", args.device]
-        command += ["--rows", str(args.rows)] + ["--bf16"] * args.bf16
+        command += ["--rows", str(args.rows)] + ["--bf16"] * args.bf16 + ["--dense"] * args.dense
         # A fixed threshold makes glibc return freed tensors, so that resident memory tracks live memory.
         env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
         done = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -177,6 +185,7 @@ def main():
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rows", type=int, help="multiply the rows of every batch (speed: 1, memory: 4)")
     parser.add_argument("--bf16", action="store_true", help="run under bfloat16 autocast")
+    parser.add_argument("--dense", action="store_true", help="batches with no padding and no ignored label")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
     args.rows = args.rows or (1 if args.what in ("speed", "start") else 4)

@@ -60,7 +60,7 @@ def _is_activation(value: ir.Value) -> bool:
 def _tensors_passing(graph: ir.Graph, places: list[int], period: int) -> list[int]:
     """Before each node and after the last: how many activations earlier nodes have made and later ones read.
 
-    Those that outlive a period, such as a mask or an encoder's result, are kept wherever the cuts are, and do not count.
+    Those that outlive a period, such as a mask or an encoder's result, are kept anyway, and do not count.
     """
     position = {node: index for index, node in enumerate(graph)}
     born = {value: -1 for value in graph.inputs if not name_of(value).startswith(PARAMETER_PREFIX)}
@@ -75,7 +75,7 @@ def _tensors_passing(graph: ir.Graph, places: list[int], period: int) -> list[in
 
 
 def _waists_per_region(letters: list[ir.Node], waists: int) -> int:
-    """Memory holds one tensor for each cut, and one region with its gradients. Their sum is least when they are equal."""
+    """Memory holds a tensor for each cut, and one region with its gradients. The sum is least when these are equal."""
     sizes = sorted(estimated_size(shape_of(node.outputs[0])) for node in letters)
     between_waists, at_a_waist = 2 * sum(sizes) / waists, sizes[len(sizes) // 2]
     return max(1, round(math.sqrt(waists * at_a_waist / max(between_waists, 1))))

@@ -23,6 +23,7 @@ from ortmodule.saving import GraphSaver
 from ortmodule.settings import Settings
 from ortmodule.skipping.causes import mark_zero_rows
 from ortmodule.skipping.heads import fuse_heads
+from ortmodule.skipping.slices import hoist_slices
 from ortmodule.user_rules import apply_user_rules
 
 
@@ -47,6 +48,8 @@ def build_step(
     for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, use_flash)):
         record.rewrites += outcome.fired
         record.near_misses += outcome.near_misses
+    if settings.enable_compute_optimizer and settings.enable_embedding_sparse_optimizer:
+        record.rewrites += hoist_slices(graph)
     record.rewrites += prepare_for_fusion(graph)
     seed_dropouts(graph)
     clean_up(graph)
