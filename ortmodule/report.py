@@ -70,7 +70,7 @@ class Report:
         finally:
             for _, plan in self._plans:
                 plan.profile = None
-        profile.seconds = now() - start
+        profile.seconds += now() - start
         if not profile.entries:
             raise RuntimeError("the step ran none of this report's graphs: run it once, then call explain again")
         return profile

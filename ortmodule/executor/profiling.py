@@ -56,14 +56,16 @@ class Profile:
     def time(self, name: str, node: ir.Node, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         start = now()
         result = function(*arguments, **keywords)
+        end = now()
         entry = self._entries.setdefault(name, Entry(name))
-        entry.seconds += now() - start
+        entry.seconds += end - start
         results = [x for x in internals.leaves(result) if isinstance(x, Tensor)]
         operands = [x for x in arguments if isinstance(x, Tensor)]
         entry.calls += 1
         entry.flops += _flops(node, arguments, results)
         if not any(internals.is_view_of(x, y) for x in results for y in operands):
             entry.bytes += sum(map(_bytes, [*operands, *results]))
+        self.seconds -= now() - end  # the counting is no part of the step
         return result
 
 
