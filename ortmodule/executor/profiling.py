@@ -23,7 +23,7 @@ class Entry:
     kernel: str
     calls: int = 0
     seconds: float = 0.0
-    flops: int = 0  # of dense products, convolutions and attention; work that a mask saves is counted all the same
+    flops: int = 0  # of products, convolutions and attention: not skipped rows, but masked scores all the same
     bytes: int = 0  # of the operands and results, each read or written once
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ class Profile:
     __repr__ = __str__
 
     def time(self, name: str, node: ir.Node, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        start = now()
+        before, start = _tallied(node), now()
         result = function(*arguments, **keywords)
         end = now()
         entry = self._entries.setdefault(name, Entry(name))
@@ -62,7 +62,7 @@ class Profile:
         results = [x for x in internals.leaves(result) if isinstance(x, Tensor)]
         operands = [x for x in arguments if isinstance(x, Tensor)]
         entry.calls += 1
-        entry.flops += _flops(node, arguments, results)
+        entry.flops += _flops(node, arguments, results) + _tallied(node) - before
         if not any(internals.is_view_of(x, y) for x in results for y in operands):
             entry.bytes += sum(map(_bytes, [*operands, *results]))
         self.seconds -= now() - end  # the counting is no part of the step
@@ -93,6 +93,12 @@ def _bytes(x: Tensor) -> int:
     if x.layout != torch.strided:
         return 0
     return x.element_size() * math.prod(size for size, stride in zip(x.shape, x.stride()) if stride)
+
+
+def _tallied(node: ir.Node) -> int:
+    """A kernel that skips rows counts its own work."""
+    tally = node.meta.get("tally")
+    return 2 * (tally.asked - tally.skipped) if tally else 0
 
 
 def _flops(node: ir.Node, arguments: Sequence[Any], results: Sequence[Tensor]) -> int:
