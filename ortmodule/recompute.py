@@ -7,6 +7,7 @@ import networkx
 import onnx_ir as ir
 
 from graph_transformers.passes import has_effect, remove_dead_nodes
+from ortmodule.capture.export import PARAMETER_PREFIX
 from ortmodule.executor.plan import YIELD
 from ortmodule.fusion.clusters import Cluster, find_clusters
 from ortmodule.fusion.roles import KEEP_MASK, Kind, role_of
@@ -14,15 +15,19 @@ from ortmodule.fusion.rule_sets import is_decomposed
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import ancestors, copy_nodes
 from ortmodule.graph.sizes import estimated_size
-from ortmodule.graph.values import FLOAT, HALVES, HOST, device_of, dtype_of, inputs_of, operator_of, shape_of
+from ortmodule.graph.values import FLOAT, HALVES, HOST, device_of, dtype_of, inputs_of, name_of, operator_of, shape_of
 from ortmodule.operators.table import bind
 
 _SOURCE, _SINK = "forward", "backward"
+_VIEWS = ("Identity", "Reshape", "Transpose", "Slice", "Split", "Expand")
+_LEAST_BYTES = 256 << 10  # for a smaller value, one more kernel costs more than its memory is worth
+_MOST_STEPS = 24
 
 
 def choose_saved_values(graph: ir.Graph) -> None:
     _recompute(graph, _checkpointed)
     _recompute(graph, _beyond_minimum_cut)
+    _recompute(graph, _follow_from_saved)
 
 
 def _recompute(graph: ir.Graph, choose: Callable[[ir.Graph, list[ir.Node], list[ir.Node]], set[ir.Value]]) -> None:
@@ -114,6 +119,57 @@ def _cheap_to_recompute(forward: list[ir.Node], backward: list[ir.Node]) -> set[
         return operator_of(node) == KEEP_MASK or (is_inside and result not in read)
 
     return {node.outputs[0] for item in items if isinstance(item, Cluster) for node in item.nodes if is_cheap(node)}
+
+
+def _follow_from_saved(graph: ir.Graph, forward: list[ir.Node], backward: list[ir.Node]) -> set[ir.Value]:
+    """The large values that one kernel can make again from others that are saved anyway.
+
+    They are activations and normalized rows that a weight's gradient reads. The minimum cut keeps them, because it
+    counts traffic and each costs one more write in backward. But they are a third of what a transformer saves.
+    """
+    wanted: dict[ir.Value, list[ir.Value]] = collections.defaultdict(list)  # by the value that owns their memory
+    later = {value for node in backward for value in node.outputs}
+    for value in dict.fromkeys(value for node in backward for value in inputs_of(node) if value not in later):
+        wanted[_owner(value)].append(value)
+    results, dropped = set(map(_owner, graph.outputs)), set[ir.Value]()
+    for owner in (node.outputs[0] for node in forward if node.outputs and node.outputs[0] in wanted):
+        size = estimated_size(shape_of(owner)) * dtype_of(owner).bitwidth // 8
+        if owner in results or size < _LEAST_BYTES:
+            continue
+        views = wanted.pop(owner)
+        if (steps := _cheap_steps_to(views, wanted)) is None:
+            wanted[owner] = views
+        else:
+            dropped |= steps
+    return dropped
+
+
+def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[ir.Value] | None:
+    """`values` and what lies between them and the `saved` owners, if that is little and can all be fused."""
+    steps, pending = set[ir.Value](), list(values)
+    while pending:
+        value, node = pending[-1], pending.pop().producer()
+        is_free = value.const_value is not None or device_of(value) == HOST or _owner(value) in saved
+        if value in steps or is_free or (node is None and _is_trained_parameter(value)):
+            continue
+        if node is None or has_effect(node) or len(steps) == _MOST_STEPS:
+            return None
+        if not (role_of(node) or is_decomposed(node) or operator_of(node) in _VIEWS):
+            return None
+        steps.add(value)
+        pending += inputs_of(node)
+    return steps
+
+
+def _owner(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and operator_of(node) in _VIEWS:
+        value = inputs_of(node)[0]
+    return value
+
+
+def _is_trained_parameter(value: ir.Value) -> bool:
+    """Which, unlike another input, nobody changes between forward and backward."""
+    return bool(value.meta.get("requires_grad")) and name_of(value).startswith(PARAMETER_PREFIX)
 
 
 def _editable_by_user(graph: ir.Graph, forward: list[ir.Node]) -> set[ir.Value]:

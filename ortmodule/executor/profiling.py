@@ -103,7 +103,7 @@ def _tallied(node: ir.Node) -> int:
 
 def _flops(node: ir.Node, arguments: Sequence[Any], results: Sequence[Tensor]) -> int:
     match node.op_type, arguments:
-        case "Product" | "MatMul", [a, *_]:
+        case "Product" | "RowProduct" | "MatMul", [a, *_]:
             return 2 * results[0].numel() * a.shape[-2 if node.attributes.get_int("transA") else -1]
         case "Conv", [_, weight, *_]:
             return 2 * results[0].numel() * math.prod(weight.shape[1:])

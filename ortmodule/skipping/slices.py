@@ -41,8 +41,10 @@ def _cone(end: ir.Node, earlier: list[ir.Node], axis: int) -> list[ir.Node]:
     cone = []
     narrowed = {(end, 0)}  # the uses that read only those rows
     for node in reversed(earlier):
-        result, *others = node.outputs or [None]
-        if result is None or not result.uses() or result.is_graph_output() or not narrowed.issuperset(result.uses()):
+        if not node.outputs:
+            continue
+        result, *others = node.outputs
+        if not result.uses() or result.is_graph_output() or not narrowed.issuperset(result.uses()):
             continue
         if _is_row_wise(node) and not any(value.uses() or value.is_graph_output() for value in others):
             cone.append(node)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from language_models import LanguageModel, batch
-from ortmodule import ORTModule, explain
+from ortmodule import ORTModule, explain, recompute
 from parity import assert_parity, randn, train_step
 
 
@@ -32,6 +32,19 @@ def test_blocks_are_found_dropout_is_replayed_and_far_less_is_saved(monkeypatch)
         found.append((saved_bytes(wrapped, *batch(0)), [parameter.grad for parameter in wrapped.parameters()]))
     assert explain(wrapped).rewrites.count("recomputed_block") >= 6  # attention and feed-forward apart
     assert found[1][0] < 0.35 * found[0][0]
+    torch.testing.assert_close(found[1][1], found[0][1])
+
+
+def test_by_default_activations_and_norms_follow_from_what_is_saved_anyway(monkeypatch):
+    found = []
+    for least in (1 << 60, 0):
+        monkeypatch.setattr(recompute, "_LEAST_BYTES", least)
+        torch.manual_seed(0)
+        wrapped = ORTModule(LanguageModel(depth=1, dropout=0.3))
+        found.append((saved_bytes(wrapped, *batch(0)), [parameter.grad for parameter in wrapped.parameters()]))
+    origins = " ".join(value.description for value in explain(wrapped).saved[0] if value.size >= 3 * 12 * 16 * 4)
+    assert "Gelu" not in origins and "LayerNormalization" not in origins
+    assert found[1][0] <= found[0][0] - 3 * 12 * (32 + 16) * 4
     torch.testing.assert_close(found[1][1], found[0][1])
 
 
