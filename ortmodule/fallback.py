@@ -74,11 +74,11 @@ class Cause:
 
 
 class Uncapturable(Exception):
-    """Raised while a graph is made, to have it run in eager."""
+    """Raised while a graph is made. The graph is to end at `call_site` if there is one, or else to run in eager."""
 
-    def __init__(self, reason: str, place: str = "") -> None:
+    def __init__(self, reason: str, place: str = "", call_site: object = None) -> None:
         super().__init__(reason)
-        self.reason, self.place = reason, place
+        self.reason, self.place, self.call_site = reason, place, call_site
 
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")

@@ -76,6 +76,10 @@ def build_step(
 
     show("preparing kernels")
     plan = Plan(graph, functools.partial(lower, settings=settings), stop)
-    step = TrainingStep(plan, exported.orders, reached) if trains else InferenceStep(plan, exported.orders)
+    step = (
+        TrainingStep(plan, exported.orders, reached, exported.input_orders)
+        if trains
+        else InferenceStep(plan, exported.orders)
+    )
     record.plans.append((mode, plan))
     return step

@@ -19,6 +19,7 @@ from ortmodule.capture import internals
 from ortmodule.capture.export import PARAMETER_PREFIX, export
 from ortmodule.capture.frames import FrontEnd
 from ortmodule.capture.interpreter import first_line_of
+from ortmodule.capture.saved_tensors import FailsInBackward
 from ortmodule.diagnostics import MemoryLog
 from ortmodule.executor.steps import TrainingStep
 from ortmodule.fallback import (
@@ -103,14 +104,24 @@ class Session:
             self._fall_back(call.fallbacks)
         return result
 
-    def compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """Dynamo's backend."""
+    def compile(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        can_break_at: Callable[[Any], bool] = lambda site: False,
+    ) -> Callable[..., Any]:
+        """Dynamo's backend. It raises `Uncapturable` only for a call site at which the graph can end instead."""
         call, start = self._current.call, time.perf_counter()
         try:
             self._show("exporting to ONNX")
             exported = export(module, inputs, call.tensor_names() if call else {}, self.settings.eager_rng)
             step = build_step(exported, self.title, self.settings, self.record, self.stop, self._show)
+        except FailsInBackward as error:
+            self.note_graph_break(Cause(f"{error}; eager runs it, and raises its error", first_line_of(module)))
+            return module.forward
         except (Uncapturable, NotImplementedError) as error:
+            if can_break_at(getattr(error, "call_site", None)):
+                raise
             place = getattr(error, "place", "") or first_line_of(module)
             cause = Cause(str(error), place, ORTModuleONNXModelException)
             self._say(LogLevel.VERBOSE, "".join(traceback.format_exception(error)))

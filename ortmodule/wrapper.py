@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +85,11 @@ class ORTModule(nn.Module):
 
 def restore(module: nn.Module, debug_options: DebugOptions | None, settings: dict[str, Any]) -> ORTModule:
     """Pickles name this function, so it keeps its place and its arguments."""
-    return ORTModule(module, debug_options, **settings)
+    try:
+        return ORTModule(module, debug_options, **settings)
+    except OSError as error:  # on another machine, the model matters more than its debug files
+        warnings.warn(f"the restored wrapper saves no graphs: {error}", stacklevel=2)
+        return ORTModule(module, debug_options, **settings | {"save_onnx": False})
 
 
 def reconfigure(wrapper: Any, debug_options: DebugOptions | None, settings: dict[str, Any]) -> None:

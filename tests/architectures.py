@@ -79,7 +79,7 @@ ARCHITECTURES = {
     **_family("Mixture of experts", CAUSAL, text, _plain("mixtral qwen3_moe")),
     **_family("State space", CAUSAL, text, _plain("mamba")),
     **_family("Recurrent", CAUSAL, text, {"rwkv": {"num_hidden_layers": 2}}),
-    **_family("Encoder-decoder", SEQ2SEQ, text, _plain("t5 bart pegasus")),
+    **_family("Encoder-decoder", SEQ2SEQ, text, {"t5": {"decoder_start_token_id": 1}} | _plain("bart pegasus")),
     **_family("Vision", VISION, images, {"vit": PATCHES, "beit": PATCHES, "dinov2": PATCHES}),
     **_family("Audio", hf.AutoModel, waves, {"wav2vec2": WAVES, "hubert": WAVES}),
     **_family("Audio", hf.AutoModelForSpeechSeq2Seq, spectra, {"whisper": {"max_source_positions": 10}}),

@@ -26,6 +26,7 @@ class Audit(TorchDispatchMode):
     def __init__(self, uncompiled: Container[types.CodeType]) -> None:
         super().__init__()
         self._uncompiled = uncompiled
+        self._started = False
         self._computing: set[types.CodeType] = set()
 
     @classmethod
@@ -46,13 +47,15 @@ class Audit(TorchDispatchMode):
         return result
 
     def start(self) -> None:
-        if not under_a_mode():
+        if not self._started and not under_a_mode():  # torch takes modes off for a while, to print a tensor say
+            self._started = True
             self.__enter__()
 
     def stop(self) -> set[types.CodeType]:
         """The functions that computed."""
         if _get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)
+        self._started = False
         computing, self._computing = self._computing, set()
         return computing
 

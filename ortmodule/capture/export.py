@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
 from ortmodule.capture.recorder import Recorder
+from ortmodule.capture.saved_tensors import check_saved_tensors
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
 from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf
@@ -29,6 +30,7 @@ class Exported:
     trainable: list[bool]  # for each input: whether it requires a gradient. All false if no output has one.
     orders: list[list[int] | None]  # for each output tensor: its axes from the slowest to the fastest
     boundary: Boundary
+    input_orders: list[list[int] | None]
 
 
 def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], eager_rng: bool) -> Exported:
@@ -45,8 +47,10 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
         labels = [names.get(id(x)) or _name_from_source(node) for x, node in zip(inputs, placeholders)]
         positions = _add_inputs(tracer, symbols, fakes, inputs, labels)
         sources = {tracer.alias_of(fakes[i]): i for i in positions if isinstance(fakes[i], Tensor)}
+        input_orders = [tracer.alias_of(fakes[i]).order if isinstance(fakes[i], Tensor) else None for i in positions]
         autocast = _autocast_state()
-        results = Interpreter(module, tracer).run(*fakes)
+        interpreter = Interpreter(module, tracer)
+        results = interpreter.run(*fakes)
         if autocast != _autocast_state():
             raise Uncapturable("autocast is switched without a `with` block")
 
@@ -55,10 +59,14 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
         updates = [outputs.update(alias, position) for alias, position in sources.items() if alias.version]
         described = outputs.describe(results, [getattr(node, "meta", {}).get("example_value") for node in examples])  # type: ignore[union-attr]
         new_mode = None if torch.is_grad_enabled() == grad_mode else torch.is_grad_enabled()
+    if tracer.has_writes:
+        check_saved_tensors(module, interpreter.hidden_writes)
     graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
     trains = not differentiable.isdisjoint(graph.outputs)
     trainable = [trains and value in differentiable for value in graph.inputs]
-    return Exported(graph, trainable, outputs.orders, Boundary(positions, updates, described, new_mode))
+    return Exported(
+        graph, trainable, outputs.orders, Boundary(positions, updates, described, outputs.views, new_mode), input_orders
+    )
 
 
 def _add_inputs(
@@ -103,14 +111,17 @@ class _Outputs:
     def __init__(self, tracer: Tracer, sources: dict[Alias, int]) -> None:
         self.tracer, self.recorder, self.sources = tracer, tracer.recorder, sources
         self.orders: list[list[int] | None] = []
+        self.views: dict[int, ViewOf] = {}
+        self._results: set[Alias] = set()
         self._known: dict[Alias, Any] = {alias: Argument(position) for alias, position in sources.items()}
 
     def update(self, alias: Alias, position: int) -> Update:
         value = alias.value if alias.has_recorded_write else self.recorder.detached(alias.value)
-        return Update(position, self._add(value, alias.order).index, alias.has_recorded_write)
+        return Update(position, self._add(value, alias.order).index, alias.has_recorded_write, alias.has_counted_write)
 
     def describe(self, results: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
         aliases = dict.fromkeys(self.tracer.alias_of(x) for x in results if isinstance(x, Tensor))
+        self._results.update(aliases)
         sharers = collections.Counter(alias.root for alias in aliases)
         described = []
         for x, example in zip(results, examples, strict=True):
@@ -133,10 +144,19 @@ class _Outputs:
             if shared and alias.parent and (view := alias.view):
                 arguments = [self._number(argument) for argument in view.arguments]
                 parent = self._tensor(alias.parent, shared)
-                self._known[alias] = ViewOf(parent, view.op, arguments, view.index, view.detaches)
+                self._known[alias] = rebuilt = ViewOf(parent, view.op, arguments, view.index, view.detaches)
+                if self._is_read_inside(alias):
+                    self._known[alias] = output = self._add(alias.value, alias.order)
+                    self.views[output.index] = rebuilt
             else:
                 self._known[alias] = self._add(alias.read(self.recorder), alias.order)
         return self._known[alias]
+
+    def _is_read_inside(self, alias: Alias) -> bool:
+        """The gradient from inside the graph must then pass through the rebuilt view, for its hooks to see."""
+        is_written_back = alias.root in self.sources and alias.root.version
+        is_read = alias.value in self.recorder.differentiable and bool(alias.value.uses())
+        return alias in self._results and is_read and not is_written_back
 
     def _number(self, x: Any) -> Any:
         if isinstance(x, list):

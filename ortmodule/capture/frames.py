@@ -31,7 +31,7 @@ from torch.nn.modules import module as nn_module
 
 from ortmodule.capture.audit import Audit, under_a_mode
 from ortmodule.capture.corrections import corrected_dynamo
-from ortmodule.fallback import Cause, users_line
+from ortmodule.fallback import Cause, Uncapturable, is_users, users_line
 from ortmodule.skipping.outputs import check_names, keep_only
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
@@ -45,6 +45,7 @@ _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # a step counter becomes a symbol instead of a compilation each step
     "allow_empty_graphs": True,  # or a function that once did nothing is never looked at again
     "allow_rnn": True,
+    "use_numpy_random_stream": True,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
     "optimize_ddp": False,  # backward is split for DDP already
     "capture_scalar_outputs": False,
@@ -69,7 +70,9 @@ _NEVER_TRACE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameActio
 
 
 class Client(Protocol):
-    def compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]: ...
+    def compile(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Callable[[Any], bool]
+    ) -> Callable[..., Any]: ...
     def capturing(self) -> contextlib.AbstractContextManager[Any]: ...
     def note_graph_break(self, cause: Cause) -> None: ...
     def note_fallback(self, cause: Cause) -> None: ...
@@ -154,8 +157,9 @@ class _Callback:
         self._eager: dict[types.CodeType, tuple[Cause | None, bool]] = {}  # why, and whether that is a fallback
         self.call = _Call(self._eager)
         self._compilations: collections.Counter[types.CodeType] = collections.Counter()
+        self._refused: dict[Any, str] = {}
         self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
-        self._convert = convert_frame.convert_frame_assert(client.compile, one_graph=False)
+        self._convert = convert_frame.convert_frame_assert(self._compile_graph, one_graph=False)
         self._filter = convert_frame.CatchErrorsWrapper(self._compile, Hooks())  # type: ignore[arg-type]
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
@@ -179,15 +183,16 @@ class _Callback:
         return result
 
     def _compile(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int = 0) -> Any:
-        code, here = frame.f_code, f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}"
+        code = frame.f_code
+        here = f"{code.co_filename}:{code.co_firstlineno}" if is_users(code.co_filename) else _callers_line()
         self._compilations[code] += 1
         if self._compilations[code] > MAX_COMPILATIONS:
             reason = f"{code.co_name} has been compiled {MAX_COMPILATIONS} times, as what it reads keeps changing"
             return self._run_eagerly(code, Cause(reason, here), is_fallback=True)
         seen = len(utils.graph_break_reasons)
         try:
-            with self.client.capturing(), self._private_state(), corrected_dynamo(), _older_objects_frozen():
-                result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+            with self.client.capturing(), self._private_state(), _older_objects_frozen():
+                result = self._convert_around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
@@ -205,6 +210,20 @@ class _Callback:
             cause = Cause(f"Dynamo skipped {code.co_name}", here) if convert_frame.has_tensor_in_frame(frame) else None
             return self._run_eagerly(code, cause, is_fallback=False)
         return result
+
+    def _convert_around_refusals(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int) -> Any:
+        """Where the graph has no form for a call, trace again with a break there."""
+        while True:
+            try:
+                with corrected_dynamo(self._refused):
+                    return self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+            except exc.BackendCompilerFailed as error:
+                if not isinstance(refusal := error.inner_exception, Uncapturable):
+                    raise
+                self._refused[refusal.call_site] = refusal.reason
+
+    def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self.client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
 
     def _run_eagerly(self, code: types.CodeType, cause: Cause | None, is_fallback: bool) -> ConvertFrameReturn:
         self._eager[code] = cause, is_fallback
@@ -261,6 +280,10 @@ def _older_objects_frozen() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def _callers_line() -> str:
+    return users_line(traceback.extract_stack())
 
 
 def _cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, default_place: str) -> Cause:

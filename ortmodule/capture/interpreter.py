@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ortmodule.capture import internals
+from ortmodule.capture.corrections import CALL_SITE
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
@@ -21,8 +22,8 @@ from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
 
 # Calls that need autograd above the tracer, or that change state which a graph cannot hold.
 _REFUSED = re.compile(
-    r"requires_grad_|detach_|retain_grad|register_hook|backward|grad|_enter_dual_level|_(grad|jvp)_increment_nesting"
-    r"|_set_deterministic_algorithms|_enter_inference_mode|(set|wait|record|synchronize)_(stream|event)|set_|manual_seed"
+    r"_saved_tensors_hooks_disable|requires_grad_|detach_|retain_grad|register_hook|backward|grad|_enter_dual_level|_(grad|jvp)_increment_nesting"
+    r"|_set_deterministic_algorithms|(set|wait|record|synchronize)_(stream|event)|set_|manual_seed"
 )
 
 
@@ -33,6 +34,7 @@ class Interpreter(fx.Interpreter):
         self.tracer = tracer
         self.recorder = tracer.recorder
         self.compares = compares  # whether the FX nodes' examples were made in the gradient mode that they run in
+        self.hidden_writes: list[tuple[fx.Node, str]] = []
         self._autocasts: list[Any] = []
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,12 +49,16 @@ class Interpreter(fx.Interpreter):
         if n.op in ("placeholder", "output", "get_attr"):
             return super().run_node(n)
         place = self.recorder.g.metadata["source"] = _users_line(n)
+        writes = self.tracer.hidden_writes
         try:
             result = self._run_call(n)
         except Uncapturable:
             raise
         except Exception as error:
-            raise Uncapturable(str(error).partition("\n")[0] or type(error).__name__, place) from error
+            site = n.meta.get(CALL_SITE) if _can_run_alone(n) else None
+            raise Uncapturable(str(error).partition("\n")[0] or type(error).__name__, place, site) from error
+        if self.tracer.hidden_writes > writes:
+            self.hidden_writes.append((n, place))
         return result
 
     def _run_call(self, node: fx.Node) -> Any:
@@ -64,6 +70,10 @@ class Interpreter(fx.Interpreter):
             return _HIGHER_ORDER[name](self, *args, **kwargs)
         if _REFUSED.fullmatch(name):
             raise NotImplementedError(f"{name} cannot be part of a graph")
+        if name == "_enter_inference_mode":  # which, inside a graph, is no more than no_grad
+            return torch.set_grad_enabled(torch.is_grad_enabled() and not args[0])
+        if name == "_exit_inference_mode":
+            return args[0].__exit__(None, None, None)
         if name == "item":
             return self._item(args[0], node.meta["example_value"])
 
@@ -76,6 +86,8 @@ class Interpreter(fx.Interpreter):
             self._autocasts.append(result)
         elif name == "_exit_autocast" and self._autocasts:
             self._autocasts.pop()
+        elif name == "_get_data_attr":
+            self.tracer.alias_of(result).is_data = True
         self._compare(node, result)
         return result
 
@@ -104,11 +116,17 @@ class Interpreter(fx.Interpreter):
         metadata = self.recorder.g.metadata
         outermost = "recompute" not in metadata
         metadata.setdefault("recompute", str(len(self.recorder.g.graph)))
+        given = {
+            alias: alias.root.version for alias in (self.tracer.alias_of(x) for x in args if isinstance(x, Tensor))
+        }
         try:
-            return Interpreter(body, self.tracer, self.compares).run(*args)
+            result = Interpreter(body, self.tracer, self.compares).run(*args)
         finally:
             if outermost:
                 del metadata["recompute"]
+        if torch.is_grad_enabled() and any(alias.root.version != version for alias, version in given.items()):
+            raise NotImplementedError("a checkpoint writes to a buffer, which eager does again in backward")
+        return result
 
     def autograd_function(self, forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **options: Any) -> Any:
         recorder, tracer = self.recorder, self.tracer
@@ -142,6 +160,13 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
 }
 
 
+def _can_run_alone(node: fx.Node) -> bool:
+    """Dynamo cannot end a graph inside a torch.func transform, nor at torch's control flow."""
+    if isinstance(node.target, HigherOrderOperator):
+        return node.target.__name__ in _HIGHER_ORDER
+    return "_functorch" not in (node.meta.get("stack_trace") or "")
+
+
 def _trace_backward(
     body: fx.GraphModule, outputs: Sequence[Any], saved: Sequence[Any], outer: Recorder
 ) -> tuple[ir.Graph, list[ir.Value | None]]:
@@ -173,6 +198,7 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
     """Fake tensors (by default Dynamo's), no autograd, and the caller's autocast; all undone afterwards."""
     fake_mode = fake_mode or torch._guards.TracingContext.get().fake_mode
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
         with (
             _disable_current_modes(),
@@ -182,6 +208,7 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
         ):
             yield Symbols()
     finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
         torch.set_grad_enabled(grad_mode)
         torch.set_autocast_cache_enabled(cache)
 

@@ -30,6 +30,8 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.recorder = recorder
         self.required_grad_mode: bool | None = None
+        self.has_writes = False
+        self.hidden_writes = 0  # through `.data`, to memory that eager may have saved for backward
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # the tensor is held so that its id stays its own
 
     def track(self, tensor: Tensor, value: ir.Value, parent: Alias | None = None, view: View | None = None) -> Alias:
@@ -101,9 +103,16 @@ class Tracer(TorchDispatchMode):
                 self.track(tensor, value, self.alias_of(arguments[0]), view)
             else:
                 self.track(tensor, value)
+        if tracked and not op.is_view and not recorder.differentiable.isdisjoint(new):
+            for tensor in [*given, *results]:
+                self.alias_of(tensor).root.may_be_saved = True
         for tensor, value in zip(changed, new[len(results) :]):
             is_statistic = not op._schema.is_mutable or (results and tensor is not arguments[0])
-            self.alias_of(tensor).write(recorder, value, recorded=tracked and not is_statistic)
+            alias = self.alias_of(tensor)
+            self.has_writes = True
+            self.hidden_writes += alias.is_data and alias.root.may_be_saved
+            alias.root.has_counted_write |= not (alias.is_data or _is_running_statistic(op, arguments, tensor))
+            alias.write(recorder, value, recorded=tracked and not is_statistic)
 
     def _change_view(self, op: Any, tensor: Tensor, values: list[Any]) -> None:
         """After `t_` or `unsqueeze_`, a tensor is a view of what it was."""
@@ -128,6 +137,10 @@ class Tracer(TorchDispatchMode):
         elif op in TRANSLATIONS and not self.recorder.eager_rng:
             return value
         return self.recorder.derived(self.recorder.g.op("ortmodule::Copy", value, order=alias.order), [value])
+
+
+def _is_running_statistic(op: Any, arguments: list[Any], tensor: Tensor) -> bool:
+    return any(x is tensor and name.startswith("running_") for name, x in zip(internals.argument_names(op), arguments))
 
 
 def _only_restrides_unit_axes(old: Alias, tensor: Tensor, recorder: Recorder) -> bool:

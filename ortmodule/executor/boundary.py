@@ -1,5 +1,6 @@
 """What happens around a graph on each call: its arguments are picked, its writes applied and its views rebuilt."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class Update:
     position: int
     index: int
     recorded: bool  # whether autograd sees the write
+    counted: bool  # whether the version counter does
 
 
 @dataclass
@@ -43,17 +45,22 @@ class Boundary:
     positions: list[int]  # of the graph's inputs among the arguments
     updates: list[Update]
     results: list[Any]  # each an Argument, an Output, a ViewOf or a constant
+    views: dict[int, ViewOf]  # the outputs for which a view of another stands in
     grad_mode: bool | None  # what the graph leaves it at, if it changes it
 
-    def run(self, step: Callable[[list[Any]], list[Any]], arguments: Sequence[Any], keeps_inputs: bool) -> Any:
+    def run(self, step: Callable[..., list[Any]], arguments: Sequence[Any], keeps_inputs: bool) -> Any:
         given = list(arguments)
         if keeps_inputs:  # backward needs what a changed argument held before
             for update in self.updates:
                 given[update.position] = given[update.position].clone()
-        outputs = step([given[position] for position in self.positions])
+        views = self.views and {index: functools.partial(_build, view, arguments) for index, view in self.views.items()}
+        outputs = step([given[position] for position in self.positions], views)
+        for index in views:  # those that no stage has taken
+            outputs[index] = _build(self.views[index], arguments, outputs)
         for update in self.updates:
             with torch.set_grad_enabled(update.recorded):
-                arguments[update.position].copy_(outputs[update.index])
+                target = arguments[update.position]
+                (target if update.counted else target.data).copy_(outputs[update.index])
         results = [outputs[r.index] if type(r) is Output else _build(r, arguments, outputs) for r in self.results]
         if self.grad_mode is not None:
             torch.set_grad_enabled(self.grad_mode)

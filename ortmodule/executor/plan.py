@@ -98,7 +98,7 @@ class Plan:
             fetches = [name for name, is_missing in zip(fetches, missing) if not is_missing]
         if self.lower:
             self.lower(graph)
-        self.programs.append(emit(graph, feeds, fetches, owned, fast=self.lower is not None))
+        self.programs.append(emit(graph, feeds, fetches, owned, fast=self.lower is not None, is_forward=with_effects))
         return Range(self.programs[-1], positions[-1] + 1 if positions else 0)
 
 

@@ -75,12 +75,17 @@ def _can_run_on_host(node: ir.Node) -> bool:
 
 
 def emit(
-    graph: ir.Graph, feeds: Sequence[str], fetches: Sequence[str], owned: Mapping[str, list[int] | None], fast: bool
+    graph: ir.Graph,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    owned: Mapping[str, list[int] | None],
+    fast: bool,
+    is_forward: bool,
 ) -> Program:
     """`feeds` and `fetches` name the graph's inputs and outputs, in order.
 
-    A fetch in `owned` shares its memory with no input and no other owned fetch, and has the given order of axes in
-    memory. Where that is None it has any order, and shares with no fetch at all.
+    A fetch in `owned` has the given order of axes in memory, or any for None. It shares memory with no input and no
+    other fetch; except that a result of forward may be what backward saves, as in eager.
     """
     place_on_host(graph)
     writer = _Writer(graph, fast)
@@ -88,7 +93,7 @@ def emit(
         writer.line(f"{writer.variable(value)} = values.pop({name!r})", [value])
     for node in graph:
         writer.write_node(node)
-    writer.write_fetches(dict(zip(fetches, graph.outputs, strict=True)), owned)
+    writer.write_fetches(dict(zip(fetches, graph.outputs, strict=True)), owned, is_forward)
 
     name = _identifier(graph.name or "graph")
     source = "\n    ".join([f"def {name}(values, stop):", *writer.lines, "return"]) + "\n"
@@ -157,7 +162,9 @@ class _Writer:
         self._uses.subtract(inputs_of(node))
         self.line(statement, [*inputs_of(node), *node.outputs])
 
-    def write_fetches(self, fetches: dict[str, ir.Value], owned: Mapping[str, list[int] | None]) -> None:
+    def write_fetches(
+        self, fetches: dict[str, ir.Value], owned: Mapping[str, list[int] | None], is_forward: bool
+    ) -> None:
         shared = {root for name, value in fetches.items() if name not in owned for root in self._roots_of(value)}
         taken: set[ir.Value] = set()
         for name, value in fetches.items():
@@ -166,7 +173,7 @@ class _Writer:
             if name in owned and not on_host:
                 roots, order = self._roots_of(value), owned[name]
                 foreign = any(root.producer() is None and not root.meta.get("donated") for root in roots)
-                if foreign or roots & taken or (order is None and roots & shared):
+                if foreign or roots & taken or (not is_forward and roots & shared):
                     text = f"{self._global(copy, 'copy')}({text}, order={order})"
                 else:
                     taken |= roots

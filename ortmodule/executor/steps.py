@@ -1,6 +1,6 @@
 """One call of a plan: forward runs up to the YieldOp, and autograd resumes it there, stage by stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,13 +25,19 @@ class InferenceStep:
         owned = dict(zip(self.outputs, orders))
         self.forward = plan.range("forward", self.inputs, self.outputs, owned=owned, with_effects=True)
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: list[Any], views: Any = None) -> list[Any]:
         values = _run_forward(self, inputs)
         return [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
 
 
 class TrainingStep:
-    def __init__(self, plan: Plan, orders: Sequence[list[int] | None], trainable: list[int]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        orders: Sequence[list[int] | None],
+        trainable: list[int],
+        input_orders: Sequence[list[int] | None],
+    ) -> None:
         self.plan = plan
         self.inputs = [name_of(value) for value in plan.graph.inputs]
         self.outputs = [name_of(value) for value in inputs_of(plan.nodes[plan.yield_position])]
@@ -43,9 +49,12 @@ class TrainingStep:
         self.replay = Replay(plan, self.inputs, saved)
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
-        self.stages = [_StageRunner(plan, stage, number) for number, stage in zip(range(len(stages))[::-1], stages)]
+        self.stages = [
+            _StageRunner(plan, stage, number, input_orders) for number, stage in zip(range(len(stages))[::-1], stages)
+        ]
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: list[Any], views: dict[int, Callable[[list[Any]], Tensor]]) -> list[Any]:
+        """Outputs in `views` are made from other outputs, in time for the stages that read them, and are taken out."""
         call = self.replay.remember(inputs)
         values = _run_forward(self, inputs)
         if self.plan.saved is None:
@@ -62,7 +71,7 @@ class TrainingStep:
                 *[tokens[stage, receiver] for receiver in stage.sends],
             )
             for index, result in zip(stage.outputs, results):
-                outputs[index] = result
+                outputs[index] = views.pop(index)(outputs) if index in views else result
             for sender, token in zip(stage.receives, results[len(stage.outputs) :]):
                 tokens[sender, stage] = token
         for name in self.watches:
@@ -132,7 +141,8 @@ def _carry(values: dict[str, Any]) -> Tensor | None:
 
 
 class _StageRunner:
-    def __init__(self, plan: Plan, stage: Stage, number: int) -> None:
+    def __init__(self, plan: Plan, stage: Stage, number: int, input_orders: Sequence[list[int] | None]) -> None:
+        self._input_orders = input_orders
         self.plan, self.stage, self.name = plan, stage, f"backward{number}"
         self._watches = watches_among(plan.values[name] for name in stage.sizes)
         self._ranges: dict[tuple[Plan, tuple[str, ...]], Range] = {}
@@ -166,6 +176,8 @@ class _StageRunner:
         closed = [route for name in self._watches for route in closed_routes(plan.values[name], name in arrived)]
         feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings]
         absent = [name for name in (*stage.arriving(), *closed) if name not in arrived]
-        owned = dict.fromkeys([*stage.inputs.values(), *stage.donates])
+        owned: dict[str, list[int] | None] = dict.fromkeys(stage.donates)
+        for index, name in stage.inputs.items():  # a gradient lies in memory as its input does
+            owned[name] = None if plan.values[name].meta.get("sparse") else self._input_orders[index]
         donated = [name for sender in stage.receives for name in sender.donates]
         return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned, donated=donated)

@@ -10,6 +10,7 @@ Each argument of the schema is an input, in order; an absent input is None. Attr
     differentiable_args         the inputs whose gradients are wanted. The last output is then a context for `ATenGrad`
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +73,17 @@ def _decode(text: str) -> Any:
     return found if isinstance(found, _ENUMS) else text
 
 
+class _FailedAssertion(AssertionError, RuntimeError):
+    """Dynamo writes both `assert tensor` and torch's own checks as `_assert_async`."""
+
+
+def _check(op: Any, *arguments: Any) -> None:
+    try:
+        op(*arguments)
+    except RuntimeError as error:
+        raise _FailedAssertion(*error.args) from None
+
+
 @binder(ATEN)
 def _bind(node: ir.Node) -> Call:
     return _prepare(node, record=False)
@@ -85,7 +97,9 @@ def _bind_fast(node: ir.Node) -> Call:
 def _prepare(node: ir.Node, record: bool) -> Call:
     attributes = attributes_of(node)
     op = internals.find_operator(attributes["operator"], attributes.get("overload_name", ""))
-    keywords = internals.keyword_names(op)
+    keywords, is_view = internals.keyword_names(op), internals.may_alias(op)
+    if attributes["operator"] == "_assert_async":
+        op = functools.partial(_check, op)
     lists = list(zip(attributes.get("list_args", ()), attributes.get("list_sizes", ())))
     written, wanted = attributes.get("written_args", ()), attributes.get("differentiable_args", ())
     strings = [i for i, value in enumerate(node.inputs) if value and value.dtype == ir.DataType.STRING]
@@ -112,7 +126,6 @@ def _prepare(node: ir.Node, record: bool) -> Call:
     run.__name__ = f"aten_{attributes['operator']}"
     wants = dict.fromkeys(attributes.get("cpu_input_args", ()), Wants.CPU_TENSOR)
     wants |= dict.fromkeys(attributes.get("scalar_args", ()), Wants.PYTHON)
-    is_view = internals.may_alias(op)
     return Call(run, [wants.get(index, Wants.TENSOR) for index in range(len(node.inputs))], is_view=is_view)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graph_transformers.inference import constant_of
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import BOOL, INT64, Type, inputs_of, rank_of, shape_of, type_of
+from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, inputs_of, rank_of, shape_of, type_of
 from ortmodule.operators.elementwise import convert
 from ortmodule.operators.table import aten, gradient, kernel, no_gradient, translation
 
@@ -116,9 +116,16 @@ def _triu(g: Builder, out: Type, x: ir.Value, diagonal: Any) -> ir.Value:
 @translation(aten.clone.default)
 def _clone(g: Builder, out: Type, x: ir.Value, memory_format: torch.memory_format | None) -> ir.Value:
     if memory_format is torch.contiguous_format:  # from `contiguous` or `reshape`: kernels take any strides
-        return x
+        return g.op("ortmodule::Copy", x, order=list(range(rank_of(x)))) if _is_callers_memory(x) else x
     channels_last = memory_format in (torch.channels_last, torch.channels_last_3d)
     return g.op("ortmodule::Copy", x, order=[0, *range(2, rank_of(x)), 1] if channels_last else None)
+
+
+def _is_callers_memory(x: ir.Value) -> bool:
+    """Backward must not save that where eager saves a copy: the caller may reuse it."""
+    while (source := x.producer()) and source.op_type in ("Identity", "Transpose", "Reshape", "Slice", "Split"):
+        x = inputs_of(source)[0]
+    return x.is_graph_input() and x.dtype in FLOATS
 
 
 @translation(aten._to_copy.default)

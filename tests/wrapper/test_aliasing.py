@@ -213,3 +213,44 @@ def test_outputs_have_eagers_strides(wrap):
             yield output, output.stride()
 
     assert_parity(wrap, model, run)
+
+
+def codebook_updated_after_use(m, x):
+    logits = m.head(m.body(x))
+    m.head.weight.data.mul_(0.9)
+    return logits
+
+
+def activation_rounded(m, x):
+    hidden = m.features(x)
+    hidden.data.round_()
+    return m.head(hidden)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.parametrize("forward", [codebook_updated_after_use, activation_rounded])
+def test_saved_tensor_written_through_data(wrap, forward):
+    with pytest.warns(ortmodule.FallbackWarning, match=r"through \.data"):
+        assert_parity(wrap, Program(forward), three_steps(4, 6))
+
+
+def test_writes_through_data_that_backward_never_sees(wrap):
+    def forward(m, x):
+        m.body.weight.data.clamp_(-0.3, 0.3)
+        hidden = m.body(x) - m.centre
+        m.centre.data.lerp_(hidden.detach().mean(0), 0.1)
+        return hidden
+
+    model = Program(forward)
+    model.register_buffer("centre", torch.zeros(8))
+    assert_parity(wrap, model, three_steps(4, 6))
+
+
+def test_input_buffer_is_reused_before_backward(wrap):
+    def run(net):
+        x = randn(6, 4)
+        output = net(x)
+        x.zero_()
+        yield output.sum().backward()
+
+    assert_parity(wrap, Program(lambda m, x: m.body(x.t().contiguous())), run)

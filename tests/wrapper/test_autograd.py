@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from parity import assert_parity, probe_loss, randint, randn, train_step
-from small_models import Mlp, Program, three_steps
+from small_models import Mlp, Program, conv_net, three_steps
 
 
 def test_two_forwards_before_one_backward(wrap):
@@ -153,7 +153,14 @@ def hidden_starts_requiring_grad(m, x):
     return hidden.cos(), m.features(hidden)
 
 
+def teacher(m, x):
+    with torch.inference_mode():
+        target = m.body(x)
+    return m.body(x) * target.clone()
+
+
 FORWARDS = {
+    "inner inference_mode": teacher,
     "custom function": lambda m, x: Cube.apply(m.features(x), m.body.bias),
     "straight through": lambda m, x: m.head(RoundThrough.apply(m.body(x))),
     "constant backward": lambda m, x: m.head(Constant.apply(m.body(x))),
@@ -346,3 +353,96 @@ def test_gradient_accumulation(wrap):
             yield None
 
     assert_parity(wrap, Mlp(), run)
+
+
+def test_hook_on_results_that_share_memory(wrap):
+    def forward(m, x):
+        q, k = m.body(x).chunk(2, -1)
+        flat = q.unsqueeze(0)
+        return (flat * k).sum() + q.sin().sum(), q, k, flat
+
+    def run(net):
+        loss, q, k, flat = net(randn(4, 6))
+        q.register_hook(lambda gradient: gradient * 3)
+        flat.retain_grad()
+        (loss + k.sum()).backward()
+        yield flat.grad, flat.data_ptr() == q.data_ptr()
+
+    assert_parity(wrap, Program(forward), run)
+
+
+def test_gradient_has_its_inputs_layout(wrap):
+    def run(net):
+        x = randn(2, 2, 5, 5).requires_grad_()
+        yield [gradient.view(-1) for gradient in torch.autograd.grad(net(x).sum(), [x, *net.parameters()])]
+
+    assert_parity(wrap, conv_net(), run)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_batch_norm_in_a_checkpoint_updates_as_often_as_in_eager(wrap, reentrant):
+    model = Program(lambda m, x: checkpoint(m.norm, m.body(x), use_reentrant=reentrant))
+    model.norm = nn.BatchNorm1d(8)
+    assert_parity(wrap, model, three_steps(4, 6))
+
+
+def test_running_statistics_change_before_an_earlier_backward(wrap):
+    def run(net):
+        a, b = net.eval()(randn(2, 2, 5, 5)), net.train()(randn(2, 2, 5, 5))
+        yield (a * b).sum().backward()
+
+    assert_parity(wrap, conv_net(), run)
+
+
+class ReadsItsOwner(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, owner):
+        ctx.owner = owner
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.owner.gain, None
+
+
+class Observes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        ctx.total.add_(dy.abs().sum())
+        return dy, None
+
+
+class TakesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, _):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * (2 if second is None else 100), None
+
+
+@pytest.mark.parametrize("function", [ReadsItsOwner, Observes, TakesNone])
+def test_backward_that_a_graph_cannot_hold_runs_for_real(wrap, function):
+    model = Program(lambda m, x: function.apply(m.body(x), m.total if function is Observes else m)[0].sin())
+    model.register_buffer("total", torch.zeros(()))
+    model.gain = 1.0
+
+    def run(net):
+        output = net(randn(4, 6))
+        net.gain = -3.0
+        yield output.sum().backward()
+
+    assert_parity(wrap, model, run)
+
+
+def test_saved_tensor_changed_inside_forward_is_an_error(wrap):
+    output = wrap(Program(lambda m, x: m.body(x).sigmoid().add_(1)))(torch.randn(4, 6))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()

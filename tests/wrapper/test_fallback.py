@@ -174,3 +174,36 @@ def test_eagers_error_reaches_the_user_and_the_wrapper_goes_on(shape, label):
         assert str(found.value) == str(expected.value)
         torch.testing.assert_close(net(*good), net.module(*good))
     assert explain(net).graphs and not explain(net).fallbacks
+
+
+def test_assertion_on_a_tensor(wrap):
+    def forward(m, x):
+        assert x.isfinite().all(), "not finite"
+        return m.body(x)
+
+    with pytest.raises(AssertionError, match="not finite"):
+        wrap(Program(forward))(torch.full((4, 6), torch.nan))
+
+
+def test_printing_a_tensor_in_an_uncompiled_function_leaves_no_mode_behind(wrap):
+    def forward(m, x):
+        if x.sum() > 0:
+            raise ValueError(f"bad {x!r}")
+
+    with pytest.raises(ValueError, match="bad tensor"):
+        wrap(Program(forward))(torch.ones(4, 6))
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_call_without_a_graph_form_becomes_a_graph_break(wrap):
+    def run(net):
+        yield train_step(net, randn(4, 6))
+        assert not isinstance(net, ORTModule) or "as_strided" in explain(net).graph_breaks[0]
+
+    assert_parity(wrap, Program(lambda m, x: m.body(x)[1:].as_strided((2, 2), (3, 1)).sin()), run)
+
+
+@pytest.mark.may_fall_back
+def test_transform_inside_forward(wrap):
+    with pytest.warns(ortmodule.FallbackWarning):
+        assert_parity(wrap, Program(lambda m, x: torch.vmap(torch.func.jacrev(m.features))(x)), three_steps(4, 6))

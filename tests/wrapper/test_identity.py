@@ -134,6 +134,14 @@ def test_copy_is_a_wrapper_with_its_own_weights_and_the_same_settings(duplicate)
     assert twin.owner[0] is twin and twin._ortmodule_session.settings.eager_rng
 
 
+def test_pickle_opens_where_its_debug_folder_is_gone(tmp_path):
+    (folder := tmp_path / "graphs").mkdir()
+    stored = pickle.dumps(ORTModule(Mlp(), save_onnx=True, onnx_prefix="net", save_onnx_path=folder))
+    folder.rmdir()
+    with pytest.warns(UserWarning, match="saves no graphs"):
+        assert pickle.loads(stored)(torch.randn(4, 6)).shape == (4, 3)
+
+
 def test_shallow_copy_has_its_own_attributes():
     net = ORTModule(Mlp())
     twin = copy.copy(net).eval()

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,3 +111,29 @@ def test_equal_dropouts_draw_their_own_masks_at_the_right_rate():
     a, b = ORTModule(Program(lambda m, x: (F.dropout(x, 0.25), F.dropout(x, 0.25))))(torch.ones(200, 200))
     assert abs((a == 0).float().mean() - 0.25) < 0.01 and abs(((a == 0) & (b == 0)).float().mean() - 0.0625) < 0.01
     torch.testing.assert_close(a.max(), torch.tensor(4 / 3))
+
+
+def shuffled(m, x):
+    order = [0, 1, 2, 3]
+    random.shuffle(order)
+    return m.body(x)[order]
+
+
+DRAWS = {
+    "shuffle": shuffled,
+    "sample": lambda m, x: m.body(x)[:, random.sample(range(8), 3)],
+    "numbers": lambda m, x: m.body(x) * random.uniform(0, 1) + random.randint(0, 9),
+    "own generator": lambda m, x: m.body(x) * m.generator.random(),
+    "numpy": lambda m, x: m.body(x) * torch.from_numpy(np.random.rand(8)).float(),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_other_generators_draw_anew_on_each_call(wrap, name):
+    def run(net):
+        np.random.seed(0)
+        yield from three_steps(4, 6)(net)
+
+    model = Program(DRAWS[name])
+    model.generator = random.Random(1)
+    assert_parity(wrap, model, run)

@@ -1,5 +1,7 @@
 """Python state, modes and parameters that change between calls."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -382,3 +384,30 @@ def test_weight_norm_on_the_wrapper_itself(wrap, reparametrize):
             yield train_step(net, randn(4, 6))
 
     assert_parity(wrap, nn.Linear(6, 3), run)
+
+
+def test_forward_of_a_class_patched_after_the_first_step(wrap, monkeypatch):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias)
+
+    def run(net):
+        yield train_step(net, randn(4, 6))
+        with monkeypatch.context() as patch:
+            patch.setattr(Layer, "forward", lambda self, x: F.linear(x, self.weight) * 2)
+            output = train_step(net, randn(4, 6))
+        yield output
+
+    assert_parity(wrap, nn.Sequential(Layer(6, 3)), run)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.filterwarnings("ignore::ortmodule.FallbackWarning")
+def test_moving_window_in_a_deque(wrap):
+    def forward(m, x):
+        m.recent.append(x.mean())
+        return m.body(x) * sum(m.recent)
+
+    model = Program(forward)
+    model.recent = collections.deque(maxlen=2)
+    assert_parity(wrap, model, three_steps(4, 6))
