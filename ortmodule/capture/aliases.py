@@ -45,7 +45,6 @@ class Alias:
         self.root: Alias = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
         self.is_data: bool = parent.is_data if parent else False  # from `.data`, so with a version counter of its own
-        self.may_be_saved = False  # a differentiable operator has read or made this memory
         self.has_recorded_write = False
         self.has_counted_write = False  # one that eager's version counter sees
 

@@ -39,6 +39,8 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
     for x in inputs:
         if isinstance(x, Tensor) and is_traceable_wrapper_subclass(x):
             raise Uncapturable(f"{type(x).__name__} is a tensor subclass with operators of its own")
+        if isinstance(x, Tensor) and (x.is_neg() or x.is_conj()):
+            raise Uncapturable("an argument is a lazily negated or conjugated view")
     grad_mode = torch.is_grad_enabled()
     with tracing() as symbols:
         tracer = Tracer(Recorder(symbols, eager_rng))

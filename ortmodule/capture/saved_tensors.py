@@ -4,7 +4,9 @@ Dynamo has already run the code on fake tensors with autograd on, so autograd it
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -19,28 +21,38 @@ class FailsInBackward(Uncapturable):
 
 
 def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx.Node, str]]) -> None:
-    """`hidden_writes` go through `.data`, to memory that the graph had already read or made; each has its place."""
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    """`hidden_writes` are the nodes that write through `.data`, each with the user's line."""
+    first_saved: dict[StorageWeakRef, int] = {}
     try:
-        saved = {StorageWeakRef(x.untyped_storage()) for x in _saved_by_eager(results)}
+        for time, x in _saved_by_eager(_examples(module.graph.output_node().all_input_nodes)):
+            storage = StorageWeakRef(x.untyped_storage())
+            first_saved[storage] = min(time, first_saved.get(storage, time))
     except RuntimeError as error:
         if "inplace operation" not in str(error):
             raise
         raise FailsInBackward("forward changes a tensor in place that backward needs") from None
     for node, place in hidden_writes:
-        examples = internals.leaves([source.meta.get("example_value") for source in node.all_input_nodes[:1]])
-        if any(isinstance(x, Tensor) and StorageWeakRef(x.untyped_storage()) in saved for x in examples):
-            raise Uncapturable("a write through .data changes a tensor that backward reads", place)
+        earlier = _examples(itertools.takewhile(functools.partial(operator.is_not, node), module.graph.nodes))
+        now = max((x.grad_fn._sequence_nr() for x in earlier if x.grad_fn and x.grad_fn.next_functions), default=-1)
+        for x in _examples(node.all_input_nodes[:1]):
+            if first_saved.get(StorageWeakRef(x.untyped_storage()), now + 1) <= now:
+                raise Uncapturable("a write through .data changes a tensor that backward reads", place)
 
 
-def _saved_by_eager(results: Sequence[Any]) -> Iterator[Tensor]:
-    pending, seen = [x.grad_fn for x in results if isinstance(x, Tensor)], set()
+def _examples(nodes: Iterable[fx.Node]) -> list[Any]:
+    return [x for x in internals.leaves([node.meta.get("example_value") for node in nodes]) if isinstance(x, Tensor)]
+
+
+def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """Each saved tensor, with the sequence number of the autograd node that saved it."""
+    pending: list[Any] = [x.grad_fn for x in results]
+    seen = set()
     while pending:
         if (function := pending.pop()) is not None and function not in seen:
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
-            values = [getattr(function, name) for name in _saved_names(type(function))]
-            yield from (x for x in internals.leaves(values) if isinstance(x, Tensor) and not x.is_sparse)
+            values = internals.leaves([getattr(function, name) for name in _saved_names(type(function))])
+            yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
 
 
 @functools.cache

@@ -31,7 +31,7 @@ class Tracer(TorchDispatchMode):
         self.recorder = recorder
         self.required_grad_mode: bool | None = None
         self.has_writes = False
-        self.hidden_writes = 0  # through `.data`, to memory that eager may have saved for backward
+        self.hidden_writes = 0  # through `.data`, which autograd does not notice
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # the tensor is held so that its id stays its own
 
     def track(self, tensor: Tensor, value: ir.Value, parent: Alias | None = None, view: View | None = None) -> Alias:
@@ -103,14 +103,11 @@ class Tracer(TorchDispatchMode):
                 self.track(tensor, value, self.alias_of(arguments[0]), view)
             else:
                 self.track(tensor, value)
-        if tracked and not op.is_view and not recorder.differentiable.isdisjoint(new):
-            for tensor in [*given, *results]:
-                self.alias_of(tensor).root.may_be_saved = True
         for tensor, value in zip(changed, new[len(results) :]):
             is_statistic = not op._schema.is_mutable or (results and tensor is not arguments[0])
             alias = self.alias_of(tensor)
             self.has_writes = True
-            self.hidden_writes += alias.is_data and alias.root.may_be_saved
+            self.hidden_writes += alias.is_data
             alias.root.has_counted_write |= not (alias.is_data or _is_running_statistic(op, arguments, tensor))
             alias.write(recorder, value, recorded=tracked and not is_statistic)
 

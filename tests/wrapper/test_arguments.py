@@ -169,6 +169,10 @@ def test_none_strings_and_named_tuples(wrap):
     assert_parity(wrap, Program(forward), run)
 
 
+def test_negated_view_reaches_a_product(wrap):
+    assert_parity(wrap, Program(lambda m, x: m.body(torch.complex(x, x * 2).conj().imag)), three_steps(4, 6))
+
+
 def test_complex_values(wrap):
     assert_parity(wrap, Program(lambda m, x: (torch.fft.rfft(m.body(x)).conj() * 1j).abs()), three_steps(4, 6))
 

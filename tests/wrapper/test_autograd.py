@@ -430,7 +430,8 @@ class TakesNone(torch.autograd.Function):
 
 @pytest.mark.parametrize("function", [ReadsItsOwner, Observes, TakesNone])
 def test_backward_that_a_graph_cannot_hold_runs_for_real(wrap, function):
-    model = Program(lambda m, x: function.apply(m.body(x), m.total if function is Observes else m)[0].sin())
+    observes = function is Observes
+    model = Program(lambda m, x: function.apply(m.body(x), m.total if observes else m)[0].sin())
     model.register_buffer("total", torch.zeros(()))
     model.gain = 1.0
 
