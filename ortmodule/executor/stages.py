@@ -119,16 +119,18 @@ def _join_of(external: ir.Value) -> ir.Node | None:
 
 
 def _cuttable(backward: list[ir.Node], gradients: set[ir.Value]) -> set[ir.Node]:
-    """The nodes that finish a gradient while no recomputed activation is alive, which both sides would compute."""
+    """After each finished gradient, the first node at which no recomputed value is alive, for both sides to make."""
     position = {node: index for index, node in enumerate(backward)}
-    busy_until, found = 0, set()
+    busy_until, has_finished, found = 0, False, set()
     for index, node in enumerate(backward):
         if not gradients.isdisjoint(node.inputs):
             gradients.update(node.outputs)
         elif "recompute" in node.metadata_props:
             busy_until = max([busy_until, *(position[user] for value in node.outputs for user in value.consumers())])
-        if index >= busy_until and any(value.is_graph_output() for value in node.outputs):
+        has_finished |= any(value.is_graph_output() for value in node.outputs)
+        if has_finished and index >= busy_until and not gradients.isdisjoint(node.outputs):
             found.add(node)
+            has_finished = False
     return found
 
 

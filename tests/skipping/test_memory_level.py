@@ -6,6 +6,7 @@ from torch import nn
 
 from language_models import LanguageModel, batch
 from ortmodule import ORTModule, explain, recompute
+from ortmodule.executor import steps
 from parity import assert_parity, randn, train_step
 
 
@@ -78,6 +79,19 @@ def test_buffers_are_updated_once(eager_rng):
 
     assert_parity(wrap, nn.Sequential(*blocks), run)
     assert explain(wrappers[0]).rewrites.count("recomputed_block") == 3
+
+
+class Normalised(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x * x.square().mean(-1, keepdim=True).rsqrt())
+
+
+def test_gradients_still_leave_block_by_block(monkeypatch):
+    monkeypatch.setattr(steps, "SMALLEST_STAGE", 0)
+    wrapped = ORTModule(nn.Sequential(*(Normalised(4, 4) for _ in range(3))), memory_opt_level=1)
+    wrapped(torch.randn(2, 4)).sum().backward()
+    assert "recomputed_block" in explain(wrapped).rewrites
+    assert sum(program.startswith("def backward") for program in explain(wrapped).programs) >= 3
 
 
 def test_a_model_without_repeats_runs_as_it_is():

@@ -236,6 +236,36 @@ def test_frozen_projection_forbidden_classes_and_changing_shapes():
     assert_parity(ORTModule, model, run)
 
 
+class ByColumns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(WIDTH, CLASSES))
+
+    def forward(self, x, labels):
+        return F.cross_entropy(x @ self.weight, labels)
+
+
+def test_a_weight_with_a_column_for_each_class_and_an_input_that_wants_its_gradient():
+    def run(net):
+        x, labels = batch(shape=(9,))
+        net(x.requires_grad_(), labels).backward()
+        yield x.grad
+
+    wrappers = []
+    assert_parity(fused(wrappers), ByColumns(), run)
+    assert "projected_cross_entropy" in explain(wrappers[0]).rewrites
+
+
+def test_with_the_label_optimizer_off_every_row_is_used():
+    def run(net):
+        (loss := net(*batch())["loss"]).backward()
+        yield loss
+
+    wrappers = []
+    assert_parity(fused(wrappers, outputs=["loss"], enable_label_sparse_optimizer=False), Head(), run)
+    assert explain(wrappers[0]).skipped.asked > explain(wrappers[0]).skipped.skipped == 0
+
+
 @pytest.mark.parametrize("label", [CLASSES, -1])
 def test_a_label_out_of_range_is_an_error(label):
     x, labels = batch()
