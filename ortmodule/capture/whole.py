@@ -7,6 +7,7 @@ import contextlib
 import copy
 import re
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -120,7 +121,7 @@ def _capture(
 def restored(module: nn.Module) -> Iterator[None]:
     """Put back each submodule's attributes afterwards, and the contents of those that are dicts and lists."""
     tables: list[Any] = [vars(part) for part in module.modules()]
-    tables += [value for table in tables for value in table.values() if isinstance(value, dict | list)]
+    tables += [value for table in tables for value in table.values() if type(value) in (dict, OrderedDict, list)]
     saved = [(table, copy.copy(table)) for table in tables]
     try:
         yield

@@ -160,7 +160,8 @@ CONTROL = """g (float[N, 2] x, int64 trips) => (float[N, 2] y, float[T, N, 2] tr
     start = If(positive) <
         then_branch = up () => (float[N, 2] a) <float[2] inner = {2, 3}> { a = Mul(x, inner) },
         else_branch = down () => (float[N, 2] b) { b = local.Shifted <by = 0.5> (x, bias) }>
-    y, trail = Loop(trips, , start) <body = trip (int64 i, bool go, float[N, 2] h) => (bool on, float[] new, float[] seen) {
+    y, trail = Loop(trips, , start) <
+      body = trip (int64 i, bool go, float[N, 2] h) => (bool on, float[] new, float[] seen) {
         product = MatMul(h, weight)
         new = Tanh(product)
         on = Identity(go)

@@ -24,7 +24,7 @@ def branch(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph, out
 def loop(trips: int | None, condition: Any = None, *state: Any, body: Any, outputs: int, device: torch.device) -> Any:
     going, carried, rows = torch.tensor(True, device=device) if condition is None else condition, len(state), []
     for trip in itertools.count() if trips is None else range(trips):
-        if not going:
+        if (condition is not None or trips is None) and not going:  # a plain count ignores what the body says
             break
         going, *results = body(torch.tensor(trip, device=device), going, *state)
         state = tuple(results[:carried])

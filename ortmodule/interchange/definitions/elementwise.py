@@ -1,6 +1,7 @@
 """Arithmetic, logic, activations, casts and quantization."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -79,9 +80,13 @@ def clip(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | No
 
 @define("Gelu", "com.microsoft::Gelu")
 def gelu(x: Tensor, *, training: bool, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    if training or approximate == "tanh":
+    """Torch's 1 + erf and 1 + tanh lose the negative tail. Training can bear that, but ONNX asks for better."""
+    if training:
         return functional.gelu(x, approximate=approximate)
-    return (0.5 * x * (widened(x) * -(0.5**0.5)).erfc()).to(x.dtype)  # torch's 1 + erf loses the negative tail
+    wide = widened(x)
+    if approximate == "tanh":
+        return (wide * (wide * (1 + 0.044715 * wide * wide) * (8 / math.pi) ** 0.5).sigmoid()).to(x.dtype)
+    return (0.5 * wide * (wide * -(0.5**0.5)).erfc()).to(x.dtype)
 
 
 @define("IsInf")
