@@ -2,7 +2,8 @@
 """Eager, torch.compile and ortmodule on every workload: tables on the terminal, and a chart.
 
 Each workload and precision is one run of `measure.py speed`, in a process of its own with empty caches. A second
-process then starts ortmodule from the cache that the first one filled. Workloads with padding or ignored labels are
+process then starts ortmodule from the cache that the first one filled.
+Where batches are padded, it also measures batches that are not. Workloads with padding or ignored labels are
 also measured on batches without any, where there is less to skip.
 """
 
@@ -36,11 +37,9 @@ def measure(workload, options):
 
         # ortmodule goes first, so that whatever the two share is warm for its rival and not for itself.
         row = run("speed", "eager,ortmodule,compile")
-        if workload in PADDED:
-            row["ortmodule"]["dense"] = run("speed", "eager,ortmodule", "--dense")["ortmodule"].get("speedup")
-        else:
-            row["ortmodule"]["dense"] = row["ortmodule"].get("speedup")
-        row["ortmodule"]["warm_cache"] = run("start", "ortmodule")["ortmodule"].get("warm_up")
+        again = (run("speed", "ortmodule", "--dense") if workload in PADDED else run("start", "ortmodule"))["ortmodule"]
+        row["ortmodule"]["warm_cache"] = again.get("warm_up")
+        row["ortmodule"]["dense"] = (again if workload in PADDED else row["ortmodule"]).get("speedup")
     return row
 
 

@@ -8,7 +8,9 @@ QUICK = {"gemma2", "bart"}
 
 
 @pytest.mark.may_fall_back
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
+)
 def test_trains_like_eager(name):
     report = train_like_eager(name)
     assert report.graphs
