@@ -73,6 +73,14 @@ def all_of(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return x.logical_not().sum(dim, keepdim) == 0
 
 
+@_decomposition(aten.roll.default)
+def roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Tensor:
+    y = x if dims else x.flatten()
+    for shift, axis in zip(shifts, dims or [0]):
+        y = y.index_select(axis, (torch.arange(y.shape[axis], device=x.device) - shift) % y.shape[axis])
+    return y.reshape(x.shape)
+
+
 @_decomposition(aten.var.correction)
 def variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
     squares = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)

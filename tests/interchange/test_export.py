@@ -36,7 +36,7 @@ INDEX = torch.tensor([[1, 0], [-1, 1]])
 PROGRAMS = {
     "writes": written_into,
     "index": lambda x: (x[:, INDEX], x[:, INDEX, INDEX], x[INDEX, :, INDEX[0]], x.select(1, x.shape[2] - x.shape[1])),
-    "rearrange": lambda x: (x.flip(1, 3), x.repeat(2, 1, 1, 1, 2), x.roll(1, 1), x.unfold(2, 3, 2)),
+    "rearrange": lambda x: (x.flip(1, 3), x.repeat(2, 1, 1, 1, 2), x.roll((1, -2), (1, 2)), x.unfold(2, 3, 2)),
     "scatter": lambda x: x.scatter_add(1, x.argsort(1)[:, :2], x).scatter(1, x.argmin(1, keepdim=True), 5.0),
     "extremes": lambda x: (*x.max(1), x.min(), x.argmax(), *x.topk(2), *x.sort(2, descending=True), x.prod(1)),
     "moments": lambda x: (x.var((0, 2)), x.std(), x.norm(dim=1), x.logsumexp(1), (x > 2).any(1), (x > -2).all()),
