@@ -2,8 +2,7 @@
 """Eager, torch.compile and ortmodule on every workload: tables on the terminal, and a chart.
 
 Each workload and precision is one run of `measure.py speed`, in a process of its own with empty caches. A second
-process then starts ortmodule from the cache that the first one filled.
-Where batches are padded, it also measures batches that are not. Workloads with padding or ignored labels are
+process then starts ortmodule from the cache that the first one filled. Workloads with padding or ignored labels are
 also measured on batches without any, where there is less to skip.
 """
 

@@ -82,7 +82,7 @@ def program_for(dtypes: tuple[torch.dtype, ...]) -> tuple[Program, list[str], li
     apply_rules(graph, builtin_rules("unscale"))
     merge_unscales(graph)
     feeds, fetches = [name_of(value) for value in graph.inputs], [f"result_{i}" for i in range(len(graph.outputs))]
-    return emit(graph, feeds, fetches, owned={}, fast=True), feeds, fetches
+    return emit(graph, feeds, fetches, owned={}, fast=True, is_forward=False), feeds, fetches
 
 
 def run(dtypes: tuple[torch.dtype, ...], inputs: Sequence[Tensor | None]) -> list[Any]:

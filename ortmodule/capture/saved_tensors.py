@@ -51,10 +51,10 @@ def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
         if (function := pending.pop()) is not None and function not in seen:
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
-            values = internals.leaves([getattr(function, name) for name in _saved_names(type(function))])
+            values = internals.leaves([getattr(function, name) for name in _saved_names(function.__class__)])
             yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_") and "tensors" not in name]

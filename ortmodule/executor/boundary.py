@@ -53,7 +53,7 @@ class Boundary:
         if keeps_inputs:  # backward needs what a changed argument held before
             for update in self.updates:
                 given[update.position] = given[update.position].clone()
-        views = self.views and {index: functools.partial(_build, view, arguments) for index, view in self.views.items()}
+        views = {index: functools.partial(_build, view, arguments) for index, view in self.views.items()}
         outputs = step([given[position] for position in self.positions], views)
         for index in views:  # those that no stage has taken
             outputs[index] = _build(self.views[index], arguments, outputs)
