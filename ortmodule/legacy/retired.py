@@ -37,7 +37,7 @@ _TABLE = [
         f"{_T}.utils",
         "extract_data_and_schema unflatten_data_using_schema PrimitiveType ORTModelInputOutputType "
         "ORTModelInputOutputSchemaType",
-        "use torch.utils._pytree, or pass nested inputs to ortmodule.ORTModule as they are",
+        "pass nested inputs to ortmodule.ORTModule as they are",
     ),
     (
         f"{_T}.utils",
