@@ -20,6 +20,7 @@ from torch._dynamo.variables.misc import AutogradFunctionContextVariable, Debugg
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
+MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
 
 
 def _end_graph(reason: str) -> None:
@@ -87,6 +88,8 @@ def _create_proxy(refused: Mapping[Any, str], original: Any, tracer: Any, kind: 
     site = tx.f_code, tx.instruction_pointer
     if kind.startswith("call") and site in refused:
         _end_graph(refused[site])
+    if kind.startswith("call") and len(tracer.graph.nodes) > MAX_OPERATIONS:
+        _end_graph(f"the graph has over {MAX_OPERATIONS:,} operations")
     proxy = original(tracer, kind, *args, **kwargs)
     proxy.node.meta[CALL_SITE] = site
     return proxy

@@ -207,3 +207,13 @@ def test_call_without_a_graph_form_becomes_a_graph_break(wrap):
 def test_transform_inside_forward(wrap):
     with pytest.warns(ortmodule.FallbackWarning):
         assert_parity(wrap, Program(lambda m, x: torch.vmap(torch.func.jacrev(m.features))(x)), three_steps(4, 6))
+
+
+def test_a_graph_ends_at_the_limit_of_its_size(monkeypatch):
+    def chain(m, x):
+        return m.head(m.features(x).sin().cos().tanh().exp().neg().sigmoid().square().sqrt().sin().cos())
+
+    monkeypatch.setattr("ortmodule.capture.corrections.MAX_OPERATIONS", 12)
+    wrappers = []
+    assert_parity(lambda model: wrappers.append(ORTModule(model)) or wrappers[0], Program(chain), three_steps(4, 6))
+    assert "over 12 operations" in str(explain(wrappers[0]).graph_breaks[0])
