@@ -21,6 +21,7 @@ Fallback to eager is switched off, so a model that a wrapper cannot run shows as
 import argparse
 import copy
 import ctypes
+import itertools
 import json
 import os
 import statistics
@@ -124,11 +125,12 @@ def speed(workload, args):
     runners, row = warmed_up(model, batch, ["eager", *args.wrappers], args)
     times = {name: [] for name in runners}
     deadline = time.perf_counter() + 2
+    orders = itertools.cycle(itertools.permutations(runners))  # each finds the CPU's caches as the last one left them
     step = WARM_UP
     while step < WARM_UP + args.steps or time.perf_counter() < deadline:
         inputs = batch(step)
-        for name, runner in runners.items():
-            times[name].append(timed_step(runner, inputs, args))
+        for name in next(orders):
+            times[name].append(timed_step(runners[name], inputs, args))
         step += 1
     # Batches differ in size, so one is counted, and its time in eager stands for its work.
     typical = times["eager"].index(statistics.median_low(times["eager"]))
