@@ -23,6 +23,9 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _TRIM_PERIOD = 20_000  # allocations: many steps of any model
 
+Shape = tuple[int, ...]
+SmallAllocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
+
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
     """An uninitialised contiguous tensor."""
@@ -34,12 +37,28 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str =
     return torch.empty(size=shape, dtype=dtype, device=device)
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """`empty` on the CPU with its arguments settled, which matters for small tensors."""
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> Callable[[], torch.Tensor]:
+    """`empty` on the CPU with its arguments settled, which matters for small tensors. `strides` leave no gaps."""
+    if strides is None:
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if math.prod(shape) * dtype.itemsize >= MIN_BYTES:
-        return functools.partial(empty, shape, dtype)
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
+        return lambda: empty(shape, dtype).as_strided_(shape, strides)
+    return functools.partial(_empty_small, tuple(shape), tuple(strides), dtype)
+
+
+def allocate_small_with(function: SmallAllocator) -> None:
+    """For a caller that knows a quicker `empty_strided` on the CPU than torch's public one."""
+    global _empty_small
+    _empty_small = function
+
+
+def _empty_strided(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+_empty_small: SmallAllocator = _empty_strided
 
 
 def release() -> None:
@@ -145,6 +164,5 @@ def _reserve() -> Arena | None:
 
 _arena = _reserve()
 if _arena is not None:
-    os.register_at_fork(
-        before=release
-    )  # or data-loader workers would keep a copy of each idle page the next step writes
+    # Or data-loader workers would keep a copy of each idle page that the next step writes.
+    os.register_at_fork(before=release)

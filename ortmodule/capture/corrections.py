@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from torch._dynamo.exc import unimplemented
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, GuardManager, install_guard
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, UnspecializedNNModuleVariable
@@ -64,11 +64,19 @@ def _defer_log(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) ->
     return original(variable, tx.output.root_tx, args, kwargs)
 
 
-def _call_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Libraries replace `forward` on a class."""
-    if module.source and isinstance(getattr(type(module.value), "forward", None), types.FunctionType):
+def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Libraries replace `forward` on a class. One of its instances is enough to watch that."""
+    kind, watched = type(module.value), vars(tx.output).setdefault("ortmodule_watched_classes", set())
+    if module.source and kind not in watched and isinstance(getattr(kind, "forward", None), types.FunctionType):
         install_guard(AttrSource(TypeSource(module.source), "forward").make_guard(GuardBuilder.CLOSURE_MATCH))
-    return original(module, *args, **kwargs)
+        watched.add(kind)
+    return original(module, tx, *args, **kwargs)
+
+
+def _guard_no_hooks(original: Any, builder: Any, guard: Any) -> None:
+    """A hook that takes keywords is also among the plain ones. On a small model, guards are a fifth of a step."""
+    if not guard.name.endswith("_with_kwargs"):
+        original(builder, guard)
 
 
 def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
@@ -111,11 +119,14 @@ def corrected_dynamo(refused: Mapping[Any, str]) -> Iterator[None]:
         (CheckpointHigherOrderVariable, "_call_function", _checkpoint),
         (DebuggingVariable, "call_function", _defer_log),
         (UnspecializedNNModuleVariable, "call_function", _call_module),
+        (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_no_hooks),
         (VariableBuilder, "_wrap", _wrap_value),
         (UserDefinedObjectVariable, "is_supported_random", _never),
         (RandomVariable, "is_supported_random_obj", _never),
         (SubgraphTracer, "create_proxy", functools.partial(_create_proxy, refused)),
     ]
+    if hasattr(GuardManager, "add_dimension_marking_guard"):  # marks are hints, and sizes have guards of their own
+        corrections.append((GuardManager, "add_dimension_marking_guard", _never))
     with contextlib.ExitStack() as stack:
         for owner, name, correction in corrections:
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), correction)))

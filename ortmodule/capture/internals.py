@@ -10,6 +10,10 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from ortmodule.capture.audit import Audit
+from ortmodule_kernels import buffers
+
+# It skips the dispatcher, which halves the time.
+buffers.allocate_small_with(torch._C._dynamo.guards._empty_strided_cpu)  # type: ignore[attr-defined]
 
 leaves = _pytree.tree_leaves
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -149,6 +148,6 @@ def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, tol
 
 def _allocator(result: Result, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     shape, strides = result
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= buffers.MIN_BYTES:
-        return lambda: buffers.empty(shape, dtype).as_strided_(shape, strides)
+    if device.type == "cpu":
+        return buffers.allocator(shape, dtype, strides)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)  # faster than `empty`
