@@ -85,6 +85,8 @@ def check_other_convolutions(name, dtype):
 @pytest.mark.parametrize("name", ["unfold", "aten"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_other_windows(name, dtype, monkeypatch):
+    if (name, dtype) == ("aten", BF16) and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("on this CPU, torch itself sums the input gradient in bfloat16")
     monkeypatch.setattr(unfold, "_CHUNK_ELEMENTS", 12_000)
     check_other_convolutions(name, dtype)
 

@@ -142,14 +142,6 @@ struct Product {
   float scale = 1;  // of the result
 };
 
-// GCC would load the vector anew for each use.
-SIMD_INLINE vfloat in_register(vfloat x) {
-#ifdef __x86_64__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
 template <int VECTORS>
 SEPARATE void multiply_columns(const Product p, int column, Wishes& wishes) {
   int wish = wishes.next, last_wish = wishes.end;

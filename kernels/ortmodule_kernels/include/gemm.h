@@ -238,7 +238,7 @@ SIMD_INLINE void add_products(vfloat (&sums)[TILE_ROWS][VECTORS], const float* c
     meanwhile(k);
     vfloat b[VECTORS];
 #pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; j++) b[j] = load(panel + j * LANES);
+    for (int j = 0; j < VECTORS; j++) b[j] = in_register(load(panel + j * LANES));
     for_sums(sums, [&](int i, int j, vfloat& sum) INLINE { multiply_add(sum, a[i] + at, b[j]); });
   }
 }

@@ -132,6 +132,14 @@ SIMD_INLINE vfloat load(const float* p, int count = LANES) {
 #endif
 }
 
+// GCC would load the vector anew for each use, and loads would then set the pace of a product.
+SIMD_INLINE vfloat in_register(vfloat x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 SIMD_INLINE void store(float* p, vfloat x, int count = LANES) {
   if (__builtin_constant_p(count) && count == LANES) return (void)__builtin_memcpy(p, &x, sizeof x);
 #if SIMD_AVX512
