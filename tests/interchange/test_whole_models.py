@@ -73,7 +73,7 @@ def test_round_trip(name, wrap, tmp_path, monkeypatch):
 
 
 WHISPER = """
-import resource, torch, transformers as hf, ortmodule
+import torch, transformers as hf, ortmodule
 sides = {f"{side}_{key}": value for side in ("encoder", "decoder")
          for key, value in dict(layers=32, attention_heads=20, ffn_dim=5120).items()}
 config = hf.WhisperConfig(d_model=1280, num_mel_bins=128, use_cache=False, **sides)
@@ -83,7 +83,8 @@ with torch.device("meta"):
 wrapper = ortmodule.ORTModule(model.eval())
 assert wrapper(**batch).logits.requires_grad
 report = ortmodule.explain(wrapper)
-print(model.num_parameters(), report.rewrites.count("attention"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]  # ru_maxrss would inherit the parent's peak
+print(model.num_parameters(), report.rewrites.count("attention"), peak)
 """
 
 
