@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+from torch import nn
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, GuardManager, install_guard
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import AttrSource, TypeSource
-from torch._dynamo.variables import SymNodeVariable, TensorVariable, UnspecializedNNModuleVariable
+from torch._dynamo.variables import SymNodeVariable, TensorVariable, UnspecializedNNModuleVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.lists import BaseListVariable
@@ -73,6 +74,14 @@ def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any)
     return original(module, tx, *args, **kwargs)
 
 
+def _unpack_module(original: Any, module: Any, tx: Any) -> Any:
+    """A ParameterList iterates by a generator, which older Dynamos unpack only when forced."""
+    if getattr(module.value_type, "__iter__", None) is not nn.ParameterList.__iter__:
+        return original(module, tx)
+    iterate = VariableTracker.build(tx, nn.ParameterList.__iter__)
+    return tx.inline_user_function_return(iterate, [module], {}).force_unpack_var_sequence(tx)
+
+
 def _guard_no_hooks(original: Any, builder: Any, guard: Any) -> None:
     """A hook that takes keywords is also among the plain ones. On a small model, guards are a fifth of a step."""
     if not guard.name.endswith("_with_kwargs"):
@@ -127,6 +136,8 @@ def corrected_dynamo(refused: Mapping[Any, str]) -> Iterator[None]:
     ]
     if hasattr(GuardManager, "add_dimension_marking_guard"):  # marks are hints, and sizes have guards of their own
         corrections.append((GuardManager, "add_dimension_marking_guard", _never))
+    if hasattr(VariableTracker, "force_unpack_var_sequence"):
+        corrections.append((UnspecializedNNModuleVariable, "unpack_var_sequence", _unpack_module))
     with contextlib.ExitStack() as stack:
         for owner, name, correction in corrections:
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), correction)))

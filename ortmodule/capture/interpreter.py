@@ -208,7 +208,8 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
         ):
             yield Symbols()
     finally:
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        while torch._C._functorch.get_dynamic_layer_stack_depth() > transforms:
+            torch._C._functorch._vmap_decrement_nesting()  # the other transforms are refused before they begin
         torch.set_grad_enabled(grad_mode)
         torch.set_autocast_cache_enabled(cache)
 
