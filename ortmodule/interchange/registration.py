@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import json
 import marshal
 import re
@@ -19,6 +18,7 @@ from ortmodule.graph.values import Type, attributes_of, inputs_of, operator_of, 
 from ortmodule.interchange.definitions.table import DEFINITIONS, Kind, define
 from ortmodule.operators import table
 from ortmodule.operators.table import OPERATORS, Call, Function, Wants
+from ortmodule.signatures import signature_of
 from ortmodule_kernels.choice import Candidate, Choice, bucket
 
 _CONTESTED = "contested"  # the domain of nodes that have a user's candidate. No pass knows it, so none fuses them away.
@@ -41,7 +41,7 @@ def register_operator(
     domain, is_built_in = name.partition("::")[0], name in DEFINITIONS and name not in _OPERATORS
     if is_built_in or domain in ("ai.onnx", "ortmodule", "org.pytorch.aten", _CONTESTED):
         raise ValueError(f"{name} is reserved; register_kernel adds an implementation to an existing operator")
-    signature = inspect.signature(forward)
+    signature = signature_of(forward)
 
     def gradients(dys: Sequence[Tensor], inputs: Sequence[Tensor], attributes: dict[str, Any]) -> list[Tensor]:
         found = _listed(gradient(*dys, *inputs, **attributes))

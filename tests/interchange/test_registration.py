@@ -1,5 +1,7 @@
 """Operators and kernels that users register."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,15 @@ def test_a_file_uses_the_operators_own_gradient(tmp_path):
     assert torch.equal(y, (x * 2).round() / 2) and torch.equal(x.grad, torch.ones(4, 3))
     with pytest.raises(NotImplementedError, match=r"local::Quantize \(.*'stride'"):
         ortmodule.from_onnx(write(tmp_path / "model.onnx", text.replace("step", "stride"), scale=torch.ones(3)))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def doubled(x: Unimported) -> Unimported:  # noqa: F821
+        return x * 2
+
+    double = ortmodule.register_operator("local::Double", doubled, lambda dy, x: dy * 2)
+    assert double(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["Relu", "com.microsoft::Gelu", "ortmodule::Mine", "a::b c"])
