@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ortmodule.optim.gradients import Scaling, zero_gradients
+from ortmodule.optim.masters import HALVES, master_of, parameters_of
 from ortmodule_kernels import multi_tensor
 
 
@@ -57,46 +58,45 @@ class FusedAdam(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 if group["params"]:
-                    self._step_group(group, scaling or _unscaled(group["params"][0].device), skippable=bool(scaling))
+                    self._step_group(group, scaling or _unscaled(group["params"][0].device), is_wrapped=bool(scaling))
         return loss
 
-    def _step_group(self, group: dict[str, Any], scaling: Scaling, skippable: bool) -> None:
+    def _step_group(self, group: dict[str, Any], scaling: Scaling, is_wrapped: bool) -> None:
         # Torch counts the steps in which a parameter had a gradient. The other modes count all those of its group.
         counts_all = self._mode != AdamWMode.ADAMW_TORCH
         idle: list[Tensor] = []
         plain: list[Tensor] = []  # row after row
         mastered: list[Tensor] = []
-        for parameter, half in zip(group["params"], map(scaling.halves.get, map(id, group["params"]))):
-            gradient = (parameter if half is None else half).grad
-            if gradient is None:
-                if counts_all and self.state.get(parameter):
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is None:
+                if counts_all and "step" in self.state.get(parameter, ()):
                     idle.append(self.state[parameter]["step"])
                 continue
             if gradient.is_sparse:
                 raise RuntimeError("FusedAdam does not take sparse gradients; use torch.optim.SparseAdam for them")
-            if not (state := self.state[parameter]):
-                state.update(_new_state(parameter, group.get("step", 0) if counts_all else 0))
-            if half is None:
-                plain += parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
+            state = self.state[parameter]
+            weight = master_of(parameter, state) if is_wrapped and parameter.dtype in HALVES else parameter
+            if "exp_avg" not in state:
+                state.update(_new_state(weight, group.get("step", 0) if counts_all else 0))
+            if weight is parameter:
+                plain += weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
             else:
-                mastered += parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], half
+                mastered += weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], parameter
 
         taken = 1 - scaling.skip
-        group["step"] = group.get("step", 0) + (taken if skippable else 1)
+        group["step"] = group.get("step", 0) + (taken if is_wrapped else 1)
         _advance([*idle, *plain[4::5], *mastered[4::6]], taken)
         numbers = adam_numbers(group, self._mode)
         for rows, width in (plain, 5), (mastered, 6):
             multi_tensor.adam([rows[column::width] for column in range(width)], scaling.factor, scaling.skip, numbers)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        parameters = (parameter for group in self.param_groups for parameter in group["params"])
-        zero_gradients(parameters, self._set_grad_none if set_to_none is None else set_to_none)
+        zero_gradients(parameters_of(self), self._set_grad_none if set_to_none is None else set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        for group in saved["param_groups"]:
+        for group in self.param_groups:
             group["step"] = int(group.get("step", 0))
-        return saved
+        return super().state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_mode": int(self._mode), "_set_grad_none": self._set_grad_none}
@@ -158,4 +158,4 @@ def _advance(counters: list[Tensor], amount: Tensor) -> None:
 
 
 def _unscaled(device: torch.device) -> Scaling:
-    return Scaling(_counter(1, device), _counter(0, device), {})
+    return Scaling(_counter(1, device), _counter(0, device))

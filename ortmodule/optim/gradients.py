@@ -1,6 +1,6 @@
 """What the optimizers share about gradients."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,11 +8,10 @@ from torch import Tensor
 
 
 class Scaling(NamedTuple):
-    """How an optimizer reads gradients that still carry a loss scale."""
+    """How an optimizer reads gradients that still carry a loss scale. Its 16-bit parameters then have masters."""
 
     factor: Tensor  # unscales and clips
     skip: Tensor  # 1.0 after an overflow, else 0.0
-    halves: Mapping[int, Tensor]  # by the `id` of a master weight: what has its gradient and gets its new value
 
 
 def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

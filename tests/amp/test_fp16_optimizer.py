@@ -89,7 +89,7 @@ def test_equals_master_weights_under_torchs_scaler(device, make, make_expected, 
         skipped += optimizer.overflow
         for scheduler in schedulers * (not optimizer.overflow):
             scheduler.step()
-    own_masters = [master for group in optimizer.param_groups for master in group["params"]]
+    own_masters = [optimizer.state.get(weight, {}).get("master_weight", weight.float()) for weight in weights]
     assert_close(own_masters, masters)
     assert all(torch.equal(master.to(weight.dtype), weight) for master, weight in zip(own_masters, weights))
     assert len(OVERFLOWS) <= skipped < 14
