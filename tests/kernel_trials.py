@@ -1,15 +1,68 @@
 """Helpers for tests that run each candidate of a `Choice`, on each width of vector."""
 
 import contextlib
+import itertools
 import platform
+import sys
 
 import pytest
+import torch
 
 from ortmodule_kernels import toolchain
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows the x86 instruction set")
 
 AVX2, PORTABLE = "x86-64-v3", "x86-64-v2"  # the second has the four portable lanes that ARM runs
+
+
+@contextlib.contextmanager
+def _set(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _medium_precision():
+    cpu, cuda = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+    with _set(cpu, "fp32_precision", "none"), _set(cuda, "fp32_precision", "none"):
+        torch.set_float32_matmul_precision("medium")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+
+SWITCHES = {
+    "medium precision": _medium_precision,
+    "products in bfloat16": lambda: _set(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+    "convolutions in bfloat16": lambda: _set(torch.backends.mkldnn.conv, "fp32_precision", "bf16"),
+    "oneDNN off": lambda: _set(torch.backends.mkldnn, "enabled", False),
+    "autocast": lambda: torch.autocast("cpu"),
+}
+
+
+def interrupt_everywhere(action):
+    """Run `action` again and again, with Ctrl-C at each call and return in turn. Yields after each."""
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(events) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():
+        events = itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            action()
+            return
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        yield moment
 
 
 def candidate(operator, name):

@@ -77,45 +77,57 @@ class _Lease(weakref.ref):
 
 class Arena:
     def __init__(self, capacity: int) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self._busy = False  # a signal handler or a finalizer may allocate in the middle of an edit
+        self._interrupted = False
         self._map = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             self._map.madvise(mmap.MADV_HUGEPAGE)
         self._memory = memoryview(self._map)
-        self._holes = [(0, capacity)]  # sorted; edited so that an interrupt can lose a range but never lend it twice
+        self._holes = [(0, capacity)]  # sorted
         self._leases: dict[int, _Lease] = {}
         self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
         self._allocations = 0
         self.recent_top = 0
 
     def allocate(self, size: int) -> memoryview | None:
-        # The spare line keeps equal tensors off the same cache sets.
-        padded = (size + 2 * _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
-        if not self.lock.acquire(blocking=False):  # another thread, or a signal handler on this one
-            return None
-        try:
-            self._collect()
-            start = self._take(padded)
-            if start is None:
-                return None
-            block = self._memory[start : start + size]
-            lease = self._leases[start] = _Lease(block, self._ended.append)
-            lease.start, lease.end = start, start + padded
-            self.recent_top = max(self.recent_top, lease.end)
-            self._allocations += 1
-            if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
-                self._release_above(self.recent_top)
-            return block
-        finally:
-            self.lock.release()
+        return self._edit(self._lend, size)
 
     def release(self) -> None:
-        if self.lock.acquire(blocking=False):
+        self._edit(self._release_above, 0)
+
+    def _edit(self, change: Callable[[int], memoryview | None], argument: int) -> memoryview | None:
+        """Ctrl-C may strike after any call, so none stands between taking something and the block that returns it."""
+        with self.lock:
+            if self._busy:
+                return None
             try:
+                self._busy = True
+                if self._interrupted:
+                    self._recover()
+                self._interrupted = True  # unless the end is reached
                 self._collect()
-                self._release_above(0)
+                block = change(argument)
+                self._interrupted = False
+                return block
             finally:
-                self.lock.release()
+                self._busy = False
+
+    def _lend(self, size: int) -> memoryview | None:
+        # The spare line keeps equal tensors off the same cache sets.
+        padded = (size + 2 * _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+        start = self._take(padded)
+        if start is None:
+            return None
+        block = self._memory[start : start + size]
+        lease = _Lease(block, self._ended.append)
+        lease.start, lease.end = start, start + padded
+        self._leases[start] = lease
+        self.recent_top = max(self.recent_top, lease.end)
+        self._allocations += 1
+        if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
+            self._release_above(self.recent_top)
+        return block
 
     def _take(self, size: int) -> int | None:
         for index, (start, end) in enumerate(self._holes):
@@ -129,6 +141,8 @@ class Arena:
         while self._ended:
             lease = self._ended.pop()
             start, end = lease.start, lease.end
+            if self._leases.get(start) is not lease:  # `_recover` has seen to it
+                continue
             del self._leases[start]
             first = last = bisect.bisect(holes, (start, end))
             if first and holes[first - 1][1] == start:
@@ -138,6 +152,13 @@ class Arena:
                 end = holes[last][1]
                 last += 1
             holes[first:last] = [(start, end)]
+
+    def _recover(self) -> None:
+        """Whatever an interrupted edit left undone, the holes are what lies between the living blocks."""
+        self._leases = {start: lease for start, lease in self._leases.items() if lease() is not None}
+        taken = sorted((lease.start, lease.end) for lease in self._leases.values())
+        edges = [0, *(edge for block in taken for edge in block), len(self._memory)]
+        self._holes = [(start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
 
     def _release_above(self, floor: int) -> None:
         for start, end in self._holes:
@@ -165,4 +186,4 @@ def _reserve() -> Arena | None:
 _arena = _reserve()
 if _arena is not None:
     # Or data-loader workers would keep a copy of each idle page that the next step writes.
-    os.register_at_fork(before=release)
+    os.register_at_fork(before=release, after_in_child=lambda: setattr(_arena, "lock", threading.RLock()))

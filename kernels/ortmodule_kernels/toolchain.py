@@ -4,6 +4,7 @@ The code includes no torch header. It links OpenMP by the library name torch has
 thread pool. Pass `torch.get_num_threads()` to a kernel: that also keeps forked data-loader workers out of the pool.
 """
 
+import _thread
 import contextlib
 import ctypes
 import functools
@@ -18,7 +19,6 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,31 @@ CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16
 
 class Unavailable(RuntimeError):
     """There is no compiler, or it failed or hung. The caller goes on with ATen."""
+
+
+class Build:
+    """One library in the making. `Future` and `Thread` take their locks in Python, where Ctrl-C can strand them."""
+
+    def __init__(self, source: str) -> None:
+        self._outcome: ctypes.CDLL | str = "building was cut short"
+        self._running = threading.Lock()
+        self._running.acquire()
+        _thread.start_new_thread(self._run, (source,))
+
+    def result(self) -> ctypes.CDLL:
+        with self._running:
+            outcome = self._outcome
+        if isinstance(outcome, str):
+            raise Unavailable(outcome)
+        return outcome
+
+    def _run(self, source: str) -> None:
+        try:
+            self._outcome = _build(source)
+        except Exception as error:
+            self._outcome = str(error) if isinstance(error, Unavailable) else f"building failed: {error}"
+        finally:
+            self._running.release()
 
 
 def load(source: str) -> ctypes.CDLL:
@@ -57,24 +82,17 @@ def function(source: str, name: str, *argument_types: type, returns: type | None
     return entry
 
 
-def start(sources: Iterable[str]) -> list[Future[ctypes.CDLL]]:
+def start(sources: Iterable[str]) -> list[Build]:
     """Begin to build in the background what `load` will be asked for later."""
-    builds = []
-    for source in sources:
-        build: Future[ctypes.CDLL] = Future()
-        first = _state.builds.setdefault((os.environ.get("CXX"), source), build)
-        if first is build:
-            try:
-                threading.Thread(target=_fulfil, args=(build, source), name="ortmodule-compiler", daemon=True).start()
-            except BaseException:  # Ctrl-C must not leave a build behind that nobody will finish
-                del _state.builds[os.environ.get("CXX"), source]
-                raise
-        builds.append(first)
-    return builds
+    keys = [(os.environ.get("CXX"), source) for source in sources]
+    # A build is listed only once it runs, so Ctrl-C cannot leave one behind that nobody will finish.
+    return [_state.builds.get(key) or _state.builds.setdefault(key, Build(key[1])) for key in keys]
 
 
 def compiler() -> list[str] | None:
     """The command that compiles C++: `CXX` if it is set, else the first usual one on the path."""
+    if sys.platform == "win32":  # MSVC has no vector extensions, and MinGW misaligns vectors on the stack
+        return None
     chosen = shlex.split(os.environ.get("CXX", ""))
     for program, *arguments in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if path := shutil.which(program):
@@ -114,7 +132,7 @@ def _headers() -> str:
 
 class _State:
     def __init__(self) -> None:
-        self.builds: dict[tuple[str | None, str], Future[ctypes.CDLL]] = {}
+        self.builds: dict[tuple[str | None, str], Build] = {}
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.compiler_slots = threading.Semaphore(min(cores, 16))
         self.hung: list[list[str]] = []
@@ -129,13 +147,6 @@ def _reset() -> None:
 _state = _State()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)  # the threads behind unfinished builds do not exist in the child
-
-
-def _fulfil(build: Future[ctypes.CDLL], source: str) -> None:
-    try:
-        build.set_result(_build(source))
-    except Exception as error:
-        build.set_exception(error if isinstance(error, Unavailable) else Unavailable(f"building failed: {error}"))
 
 
 def _build(source: str) -> ctypes.CDLL:
@@ -158,6 +169,8 @@ def _build(source: str) -> ctypes.CDLL:
 
 def _compile(source_file: Path, binary: Path) -> None:
     command = compiler()
+    if sys.platform == "win32":
+        raise Unavailable("its C++ kernels cannot be built on Windows.")
     if command is None:
         raise Unavailable("no C++ compiler was found. Install g++ or clang++, or name one in CXX.")
     hung = Unavailable(f"{command[0]} did not finish within {TIMEOUT_SECONDS:g} s.")

@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 
+from kernel_trials import interrupt_everywhere
 from ortmodule_kernels import buffers
 
 MIB = 1 << 20
@@ -93,6 +94,19 @@ def test_live_tensors_never_overlap_across_threads_or_a_release():
     for thread in threads:
         thread.join()
     assert len(intact) > 4000 and all(intact)
+
+
+def test_ctrl_c_at_any_point_neither_locks_the_arena_nor_loses_memory():
+    def churn():
+        live = [large(), large(2 * MIB)]
+        del live[0]
+        buffers.release()
+        live.append(large(3 * MIB))
+
+    kept = large().fill_(7)
+    for _ in interrupt_everywhere(churn):
+        assert large(254 * MIB).data_ptr() - kept.data_ptr() == MIB + 64  # everything after `kept` is one hole
+    assert (kept == 7).all()
 
 
 def test_idle_memory_goes_back_after_a_while(monkeypatch):
