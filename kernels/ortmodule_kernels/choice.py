@@ -14,6 +14,7 @@ import functools
 import json
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ _ROUNDS_FOR_AN_UPSET = 4
 _CLEAR_WIN = 0.85  # the first candidate must be beaten by more than timing noise
 _HOPELESS = 2.0
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_LIBRARY_VARIABLES = ("ATEN_", "ONEDNN_", "DNNL_", "MKL_", "CUBLAS", "NVIDIA_TF32", "TORCH_ALLOW_TF32")
+_CPU: Any = torch.backends.mkldnn
+_CPU_PRODUCTS = _CPU.matmul
 
 _recordings: list[list[tuple[str, str]]] = []
 _tuning = True
@@ -52,6 +56,10 @@ class Choice:
     is still asked whether it `accepts` each call. `sample(*args, **kwargs)` may return `(args, kwargs)` of a cheaper
     problem of the same kind, on which the candidates are then checked and timed. If not `timed`, the first one that
     is right wins.
+
+    A candidate that differs from the reference is still right if it agrees with `exact`, by default the reference on
+    float64 arguments. Trials put torch's generators back if an implementation `may_draw` from them; that would also
+    take back what other threads have drawn meanwhile.
     """
 
     def __init__(
@@ -61,8 +69,11 @@ class Choice:
         size_class: Callable[..., Hashable],
         sample: Callable[..., tuple[Sequence[Any], dict[str, Any]]] | None = None,
         timed: bool = True,
+        exact: Callable[..., Any] | None = None,
+        may_draw: bool = True,
     ) -> None:
-        self.name, self.timed = name, timed
+        self.name, self.timed, self.may_draw = name, timed, may_draw
+        self.exact = exact or (lambda *args, **kwargs: reference(*_in_float64(args), **kwargs))
         self.reference = Candidate("aten", reference)
         self.size_class = size_class
         self.sample = sample
@@ -99,7 +110,7 @@ class Choice:
 
     def select(self, *args: Any, **kwargs: Any) -> Candidate:
         untimed = torch.are_deterministic_algorithms_enabled() or not (self.timed and _tuning)
-        key = self.size_class(*args, **kwargs), torch.get_num_threads(), untimed
+        key = self.size_class(*args, **kwargs), torch.get_num_threads(), _switches(), untimed
         ranking = self._rankings.get(key)
         if ranking is None:
             ranking = self._rank(key, args, kwargs)
@@ -112,27 +123,30 @@ class Choice:
         """What to call in place of this operator for arguments like these, as long as `circumstances()` stay."""
         return self if _recordings else self.select(*args, **kwargs).run
 
-    def _rank(self, key: tuple[Hashable, int, bool], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
+    def _rank(self, key: tuple[Hashable, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
         """The right candidates, best first. Empty, and decided by a later call, if these arguments cannot tell."""
         willing = [candidate for candidate in self.candidates if candidate.accepts(*args, **kwargs) is None]
-        attempts = self._attempts[key] = self._attempts.get(key, 0) + bool(willing)
+        attempts = self._attempts.get(key, 0) + bool(willing)
         if not willing or attempts & (attempts - 1):  # arguments that never tell must not pay for a trial each time
+            self._attempts[key] = attempts
             return []
         by_name = {candidate.name: candidate for candidate in (*willing, self.reference)}
         gpus = sorted({tensor.device.index for tensor in _tensors((args, kwargs)) if tensor.is_cuda})
-        hardware = toolchain.fingerprint(), [torch.cuda.get_device_name(gpu) for gpu in gpus]
+        steering = sorted(item for item in os.environ.items() if item[0].startswith(_LIBRARY_VARIABLES))
+        hardware = toolchain.fingerprint(), [torch.cuda.get_device_name(gpu) for gpu in gpus], steering
         entry = f"{cache.key(self.name, key, list(by_name), hardware, torch.__version__, _package_digest())}.json"
         if stored := cache.read(entry):
             names = json.loads(stored)
         else:
-            with torch.random.fork_rng(gpus), torch.no_grad(), _unrecorded():
+            with torch.random.fork_rng(gpus, enabled=self.may_draw), torch.no_grad(), _unrecorded():
                 if self.sample:
                     args, kwargs = self.sample(*args, **kwargs)
-                trial = _Trial(self.name, args, kwargs, gpus)
+                trial = _Trial(self.name, self.exact, args, kwargs, gpus)
                 if not trial.expect(self.reference):
+                    self._attempts[key] = attempts
                     return []
                 right = [*filter(trial.passes, willing), self.reference]
-                _, _, untimed = key
+                *_, untimed = key
                 names = [candidate.name for candidate in (right if untimed else trial.fastest_first(right))]
             if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
                 cache.write(entry, json.dumps(names).encode())
@@ -146,8 +160,8 @@ class Choice:
 def recording() -> Iterator[list[tuple[str, str]]]:
     """Collect `(operator name, candidate name)` for each call made meanwhile, on any thread."""
     used: list[tuple[str, str]] = []
-    _recordings.append(used)
     try:
+        _recordings.append(used)
         yield used
     finally:
         _recordings[:] = [other for other in _recordings if other is not used]
@@ -169,8 +183,21 @@ def set_tuning(enabled: bool) -> None:
 
 
 def circumstances() -> Hashable:
-    """Whatever a call depends on besides its arguments."""
-    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), _tuning, not _recordings
+    """Whatever a matrix product on the CPU depends on besides its arguments. Each product asks, so it must be quick."""
+    torch_mode = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    return torch_mode, _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _tuning, not _recordings
+
+
+def _switches() -> Hashable:
+    """Torch's global switches that change what a reference computes, or how fast."""
+    cpu = _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _CPU.conv.fp32_precision, torch.is_autocast_enabled("cpu")
+    if not torch.cuda.is_initialized():
+        return cpu
+    backends: Any = torch.backends
+    products, cudnn = backends.cuda.matmul, backends.cudnn
+    sums = products.allow_fp16_reduced_precision_reduction, products.allow_bf16_reduced_precision_reduction
+    precisions = products.fp32_precision, products.allow_fp16_accumulation, cudnn.conv.fp32_precision
+    return cpu, sums, precisions, cudnn.enabled, torch.is_autocast_enabled("cuda")
 
 
 def bucket(size: int) -> int:
@@ -186,18 +213,19 @@ def random_like(tensor: torch.Tensor, seed: int = 0) -> torch.Tensor:
 class _Trial:
     """Runs candidates on one set of arguments, and keeps the best time of each."""
 
-    def __init__(self, operator: str, args: Sequence[Any], kwargs: dict[str, Any], gpus: list[int]) -> None:
-        self.operator, self.args, self.kwargs, self.gpus = operator, args, kwargs, gpus
+    def __init__(
+        self, operator: str, exact: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], gpus: list[int]
+    ) -> None:
+        self.operator, self.exact, self.args, self.kwargs, self.gpus = operator, exact, args, kwargs, gpus
         self.seconds: dict[str, float] = {}
         self.had_errors = False
 
     def expect(self, reference: Candidate) -> bool:
         """Take the reference's result as the truth. False if it is all zeros and NaNs, which broken code gives too."""
         self.expected = _tensors(self._run(reference))
-        self.magnitudes = [_largest_finite(tensor) for tensor in self.expected]
         given = _tensors((self.args, self.kwargs))
         self.tolerance = max((_TOLERANCES.get(tensor.dtype, 0.0) for tensor in given + self.expected), default=0.0)
-        return any(self.magnitudes)
+        return any(map(_largest_finite, self.expected))
 
     def passes(self, candidate: Candidate) -> bool:
         try:
@@ -206,7 +234,7 @@ class _Trial:
             self.had_errors = True
             _log.info("%s: candidate %s raised %r", self.operator, candidate.name, error)
             return False
-        if len(actual) == len(self.expected) and all(map(self._agrees, actual, self.expected, self.magnitudes)):
+        if self._agree(actual, self.expected) or self._agree(actual, self._second_opinion):
             return True
         _log.warning("%s: candidate %s disagrees with ATen and is not used", self.operator, candidate.name)
         return False
@@ -244,13 +272,26 @@ class _Trial:
         for gpu in self.gpus:
             torch.cuda.current_stream(gpu).synchronize()
 
-    def _agrees(self, actual: torch.Tensor, expected: torch.Tensor, magnitude: float) -> bool:
+    @functools.cached_property
+    def _second_opinion(self) -> list[torch.Tensor]:
+        """Torch has flaws too: without bfloat16 instructions, its product can give NaN where infinity is right."""
+        try:
+            exact = _tensors(self.exact(*self.args, **self.kwargs))
+            return [tensor.to(like.dtype) for tensor, like in zip(exact, self.expected, strict=True)]
+        except Exception as error:
+            _log.info("%s: no result in float64: %r", self.operator, error)
+            return self.expected
+
+    def _agree(self, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+        return len(actual) == len(expected) and all(map(self._is_near, actual, expected))
+
+    def _is_near(self, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
             return False
         if not expected.is_floating_point() or not expected.numel():
             return torch.equal(actual, expected)
         # Sums round relative to their terms, so the scale is the tensor's and not each element's.
-        limit = self.tolerance * magnitude
+        limit = self.tolerance * _largest_finite(expected)
         return _largest(actual - expected) <= limit or torch.allclose(actual, expected, 0, limit, equal_nan=True)
 
 
@@ -264,6 +305,12 @@ def _largest_finite(tensor: torch.Tensor) -> float:
         return float(tensor.any())
     largest = _largest(tensor)
     return largest if math.isfinite(largest) else _largest(tensor.nan_to_num(0, 0, 0))
+
+
+def _in_float64(nested: Any) -> Any:
+    if isinstance(nested, tuple | list):
+        return getattr(nested, "_make", type(nested))(map(_in_float64, nested))
+    return nested.double() if isinstance(nested, torch.Tensor) and nested.is_floating_point() else nested
 
 
 def _tensors(nested: Any) -> list[torch.Tensor]:

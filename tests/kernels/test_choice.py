@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 
+from kernel_trials import SWITCHES
 from ortmodule_kernels import choice, toolchain
 from ortmodule_kernels.choice import Choice
 
@@ -111,6 +112,38 @@ def test_the_winner_is_remembered_until_torch_or_the_machine_changes(bench, monk
     assert bench.operator(a=8e-4, b=1e-4).select(X).name == "b"
 
 
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_verdict_holds_only_under_the_switches_that_it_was_made_with(bench, switch):
+    operator = bench.operator(a=8e-4, b=1e-4)
+    with SWITCHES[switch]():
+        assert operator.select(X).name == "b"
+    assert bench.operator(a=1e-4, b=8e-4).select(X).name == "a"  # not the verdict on disk
+    assert operator.select(X).name == "a"  # nor the one in memory
+
+
+def test_a_stored_verdict_holds_only_for_the_libraries_variables(bench, monkeypatch):
+    assert bench.operator(a=8e-4, b=1e-4).select(X).name == "b"
+    monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
+    assert bench.operator(a=1e-4, b=8e-4).select(X).name == "a"
+
+
+@pytest.mark.parametrize("flaw", [lambda y: y.nan_to_num(posinf=math.nan), lambda y: y * 1.1])
+def test_a_flaw_in_the_reference_rejects_no_right_candidate(flaw):
+    operator = Choice("flawed", lambda x: x * 2 if x.dtype == torch.float64 else flaw(x * 2), len, timed=False)
+    operator.candidate("wrong")(lambda x: x * 3)
+    operator.candidate("right")(lambda x: x * 2)
+    assert operator.select(torch.tensor([1.0, math.inf], dtype=torch.bfloat16)).name == "right"
+
+
+def test_interrupted_trials_do_not_put_off_the_next(bench):
+    interrupts = [KeyboardInterrupt] * 2
+    operator = bench.operator(a=(1e-4, lambda x: raising(interrupts.pop())(x) if interrupts else x * 2))
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            operator(X)
+    assert operator.select(X).name == "a"
+
+
 def test_an_error_is_not_remembered(bench):
     assert bench.operator(a=(1e-4, raising(MemoryError()))).select(X).name == "aten"
     assert bench.operator(a=1e-4).select(X).name == "a"
@@ -150,6 +183,14 @@ def test_timing_leaves_the_random_numbers_alone(bench):
     state = torch.get_rng_state()
     assert bench.operator(a=(1e-4, lambda x: x * 2 + 0 * torch.rand(1))).select(X).name == "a"
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_trial_that_draws_nothing_takes_back_no_other_threads_numbers():
+    drawn = []
+    operator = Choice("quiet", lambda x: x * 2, len, timed=False, may_draw=False)
+    operator.candidate("a")(lambda x: drawn.append(torch.rand(1)) or x * 2)  # as another thread would meanwhile
+    operator.select(X)
+    assert drawn and torch.rand(1) not in drawn
 
 
 def test_an_error_of_the_reference_reaches_the_caller(bench):

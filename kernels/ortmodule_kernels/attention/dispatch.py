@@ -138,6 +138,6 @@ def _always(name: str) -> Choice:
     return only
 
 
-_measured = Choice("attention", functools.partial(_take_step, reference), _size_class, _trial)
+_measured = Choice("attention", functools.partial(_take_step, reference), _size_class, _trial, may_draw=False)
 for _name, _back_end in BACK_ENDS.items():
     _measured.candidate(_name, functools.partial(_refusal, _name))(functools.partial(_take_step, _back_end))

@@ -66,7 +66,7 @@ def _choice(name: str, reference: Callable[..., Tensor], *sides: int) -> Choice:
         result = getattr(winograd, name)(side, *arguments)
         return reference(*arguments) if result is None else result
 
-    operator = Choice(f"convolution_{name}".removesuffix("_forward"), reference, _size_class, _sample)
+    operator = Choice(f"convolution_{name}".removesuffix("_forward"), reference, _size_class, _sample, may_draw=False)
     for side in sides:
         operator.candidate(f"winograd{side}", winograd.refusal)(functools.partial(by_winograd, side))
     operator.candidate("unfold", _unfold_refusal)(getattr(unfold, name))

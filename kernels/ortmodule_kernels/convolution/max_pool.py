@@ -37,8 +37,8 @@ def _refusal(x: Tensor, *_: Any) -> str | None:
     return cpp_refusal(x) or (None if x.dim() == 4 and is_channels_last(x) else "not channels-last")
 
 
-forward = Choice("max_pool", lambda x, window: torch.max_pool2d(x, *window), _size_class)
-backward = Choice("max_pool_gradient", _aten_backward, _size_class)
+forward = Choice("max_pool", lambda x, window: torch.max_pool2d(x, *window), _size_class, may_draw=False)
+backward = Choice("max_pool_gradient", _aten_backward, _size_class, may_draw=False)
 
 
 @forward.candidate("cpp", _refusal)

@@ -103,6 +103,11 @@ def _aten(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tens
     return _finish(problem, torch.matmul(a, b), bias, out)
 
 
+def _exact(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    a, b = _factors(problem, a, b)
+    return a.double() @ b.double() + (0 if bias is None else bias)
+
+
 def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Random operands laid out like the real ones, which may be huge or, as a new adapter is, all zeros."""
     (batch, m, k, n), seeds = problem.sample_sizes, itertools.count()
@@ -119,7 +124,9 @@ def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...],
     return (small, a, b, bias, None), {}
 
 
-product = choice.Choice("matmul", _aten, lambda problem, *tensors: problem.size_class, _sample)
+product = choice.Choice(
+    "matmul", _aten, lambda problem, *tensors: problem.size_class, _sample, exact=_exact, may_draw=False
+)
 product.candidate("cpp", native.refusal)(native.run)
 
 

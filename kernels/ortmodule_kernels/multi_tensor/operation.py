@@ -39,6 +39,7 @@ class Operation:
             size_class=lambda batch, *_, **__: (batch.device, batch.dtypes),
             sample=self._sample,
             timed=False,  # one launch always beats several for each tensor
+            may_draw=False,
         )
         self._add_kernel("cpp", "cpu", cpp.launch)
         self._add_kernel("triton", "cuda", gpu.launch)
