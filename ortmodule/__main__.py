@@ -12,7 +12,7 @@ from torch import nn
 
 from ortmodule import ORTModule, verify
 from ortmodule.settings import TABLE, resolve
-from ortmodule_kernels import cache, toolchain
+from ortmodule_kernels import cache, probe, toolchain
 
 
 def _version(package: str) -> str:
@@ -24,7 +24,7 @@ def _version(package: str) -> str:
 
 def _compiler() -> str:
     try:
-        toolchain.load('extern "C" int doctor() { return 0; }')
+        probe.build_kernels()
     except toolchain.Unavailable as error:
         return f"unusable, so ATen's slower kernels run: {error}"
     return " ".join(toolchain.compiler() or [])

@@ -1,10 +1,13 @@
 import ctypes
 import shlex
+import subprocess
+import threading
 
 import pytest
 import torch
 
-from ortmodule_kernels import toolchain
+from kernel_trials import interrupt_everywhere
+from ortmodule_kernels import probe, toolchain
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -71,6 +74,32 @@ def test_a_bad_compiler_is_reported_once(monkeypatch, command, cause):
             with pytest.raises(toolchain.Unavailable, match=cause):
                 toolchain.load(returning(number))
     assert len(said) == 1
+
+
+def test_ctrl_c_at_any_point_leaves_no_build_to_wait_for_ever(monkeypatch):
+    monkeypatch.setattr(toolchain, "_build", len)
+    for _ in interrupt_everywhere(lambda: toolchain.load("source")):
+        other = threading.Thread(target=toolchain.load, args=["source"], daemon=True)
+        other.start()
+        other.join(60)
+        assert not other.is_alive()
+        as_a_new_process()
+
+
+@pytest.mark.filterwarnings("ignore:ortmodule uses PyTorch's slower kernels")
+def test_the_probe_fails_for_a_compiler_that_builds_only_simple_code(monkeypatch):
+    monkeypatch.setenv("CXX", shlex.join([*toolchain.compiler(), "-Dtemplate=unsupported"]))
+    assert toolchain.load(returning(6)).answer() == 6
+    with pytest.raises(toolchain.Unavailable, match="unsupported"):
+        probe.build_kernels()
+
+
+def test_kernels_build_without_the_builtins_of_gcc_9_and_11(monkeypatch):
+    older = ["-U__GNUC__", "-D__GNUC__=8", "-D__builtin_convertvector=absent", "-D__builtin_bit_cast=absent"]
+    if "clang" in subprocess.check_output([*toolchain.compiler(), "--version"], text=True):
+        pytest.skip("needs GCC")
+    monkeypatch.setenv("CXX", shlex.join([*toolchain.compiler(), *older]))
+    probe.build_kernels()
 
 
 def test_kernels_share_the_openmp_runtime_of_torch():

@@ -81,7 +81,7 @@ def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: i
         None if x is None else _whole_rows(x, keys) for x in (bias if bias is None else compact(bias).float(), keep)
     ]
     operands = [unit_stride(q), unit_stride(k), unit_stride(v), *masks, *tensors]
-    threads = min(torch.get_num_threads(), batch * k.shape[1] * splits)
+    threads = torch.get_num_threads() if batch * k.shape[1] * splits > 1 else 1
     call = _CALL.pack(
         *(field for x in operands for field in _view(x)),
         *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),

@@ -8,7 +8,7 @@ typedef double vdouble __attribute__((vector_size(8 * LANES), aligned(8)));
 
 constexpr i64 BLOCK = 16;  // rows summed in float32 before their sum is added in float64
 
-#define WIDE(x) __builtin_convertvector(x, vdouble)
+#define WIDE(x) convert<vdouble>(x)
 
 struct Problem {
   i64 rows, channels;
@@ -66,13 +66,14 @@ extern "C" void forward(const Problem* given, double epsilon, const float* bias,
         vfloat near = load(p.x + row * p.channels + c, lanes) - shift;
         linear += near, square += near * near;
       }
-      vdouble shifts = WIDE(shift) * (double)(end - first);
+      // The totals are of distances from the first row, so that a constant channel has no variance at all.
+      vdouble offset = WIDE(shift) - WIDE(load(p.x + c, lanes)), shifts = offset * (double)(end - first);
       sum += shifts + WIDE(linear);
-      squares += WIDE(shift) * (shifts + 2 * WIDE(linear)) + WIDE(square);
+      squares += offset * (shifts + 2 * WIDE(linear)) + WIDE(square);
     });
     for (i64 c = 0; c < p.channels; c++) {
       double mean = p.scratch[c] / p.rows, variance = p.scratch[p.padded() + c] / p.rows - mean * mean;
-      p.mean[c] = mean, p.variance[c] = variance < 0 ? 0 : variance;
+      p.mean[c] = load_one(p.x + c) + mean, p.variance[c] = variance < 0 ? 0 : variance;
     }
   }
   float* scale = (float*)p.scratch;

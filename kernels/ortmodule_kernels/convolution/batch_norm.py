@@ -17,7 +17,7 @@ from ..choice import Choice, bucket, random_like
 from .layout import channels_last, empty_channels_last, is_channels_last
 from .native import address, cpp_refusal, cpp_source
 
-_ELEMENTS_PER_THREAD = 1 << 15
+_PARALLEL_ELEMENTS = 1 << 15
 _SAMPLE_ELEMENTS = 1 << 19
 
 
@@ -67,8 +67,8 @@ def _sample(x: Tensor, *others: Any) -> Any:
     return arguments, {}
 
 
-forward = Choice("batch_norm", differentiable, _size_class, _sample)
-backward = Choice("batch_norm_gradient", _aten_backward, _size_class, _sample)
+forward = Choice("batch_norm", differentiable, _size_class, _sample, may_draw=False)
+backward = Choice("batch_norm_gradient", _aten_backward, _size_class, _sample, may_draw=False)
 
 
 @forward.candidate("cpp", _refusal)
@@ -101,7 +101,7 @@ def _launch(
     kernel: Callable[..., None], x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, options: Options, *more: Any
 ) -> None:
     channels, weight = x.shape[1], weight.contiguous()
-    threads = min(torch.get_num_threads(), 1 + x.numel() // _ELEMENTS_PER_THREAD)
+    threads = torch.get_num_threads() if x.numel() >= _PARALLEL_ELEMENTS else 1
     scratch = (c_double * (threads * 2 * (channels + 64)))()
     pointers = *(tensor.data_ptr() for tensor in (x, weight, mean, variance)), ctypes.addressof(scratch)
     problem = (c_int64 * 10)(x.numel() // channels, channels, *pointers, options.training, options.relu, threads)

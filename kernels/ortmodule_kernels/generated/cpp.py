@@ -18,7 +18,7 @@ from .layout import Layout
 from .primitives import PRIMITIVES
 from .schedule import Pass, cost_of, needs_rounding, schedule
 
-_DRIVER = Path(__file__).with_name("driver.cpp").read_text()
+DRIVER = Path(__file__).with_name("driver.cpp").read_text()
 _SPILL_ABOVE = 4  # a store and a load from the first-level cache are worth about this many operations
 _LONG = 30  # operations in a loop, from which on interleaving four vectors repays the compiler's time
 _WORK_PER_THREAD = 150_000  # elements times operations: several microseconds, which is what waking a thread costs
@@ -40,13 +40,13 @@ def has_compiler() -> bool:
     if toolchain.compiler() is not None:
         return True
     with contextlib.suppress(toolchain.Unavailable):
-        toolchain.load(_DRIVER)  # fails, and tells the user once
+        toolchain.load(DRIVER)  # fails, and tells the user once
     return False
 
 
 def start(group: Group) -> None:
     """Compile in the background."""
-    toolchain.start([_DRIVER, render(group).text])
+    toolchain.start([DRIVER, render(group).text])
 
 
 def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequence[Any]], None]:
@@ -77,7 +77,7 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
 @functools.cache
 def _load(group: Group) -> tuple[Callable[[bytes, bytes, int], int], int | None, Source]:
     source = render(group)
-    driver, library = toolchain.load_all([_DRIVER, source.text])
+    driver, library = toolchain.load_all([DRIVER, source.text])
     return driver.run, ctypes.cast(library.kernel, ctypes.c_void_p).value, source
 
 

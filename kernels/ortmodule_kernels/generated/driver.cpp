@@ -84,7 +84,6 @@ extern "C" int run(const Launch& launch, char* const* arguments, int threads) {
   if (parts == 1) {
     valid = work(0);
   } else {
-    // The whole team, even for fewer parts: OpenMP would end the spare threads, and torch start them again.
 #pragma omp parallel for schedule(static, 1) num_threads(threads) reduction(&& : valid)
     for (i64 part = 0; part < parts; part++) valid = work(part) && valid;
   }

@@ -27,8 +27,9 @@ def round_to_float16(x):
 def tanh(x):
     """The exponential form cancels near zero, where the series is exact to float32."""
     s = x * x
-    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    return tl.where(s < 0.0625, series, 1 - 2 / (tl.exp(2 * x) + 1))
+    series = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
+    far = 1 - 2 / (tl.exp(2 * tl.abs(x)) + 1)  # for a negative x, the sum would round the tail away
+    return tl.where(s < 0.0625, series, tl.where(x < 0, -far, far))
 
 
 @triton.jit

@@ -50,8 +50,19 @@ SIMD_INLINE vint iota() {
 #endif
 }
 
+template <class To, class From>
+SIMD_INLINE To convert(From x) {
+#if defined(__clang__) || __GNUC__ >= 9
+  return __builtin_convertvector(x, To);
+#else
+  To converted = {};
+  for (int i = 0; i < LANES; i++) converted[i] = x[i];
+  return converted;
+#endif
+}
+
 SIMD_INLINE vint first_lanes(int count) { return iota() < count; }
-SIMD_INLINE vfloat to_float(vint x) { return __builtin_convertvector(x, vfloat); }
+SIMD_INLINE vfloat to_float(vint x) { return convert<vfloat>(x); }
 SIMD_INLINE vfloat abs(vfloat x) { return (vfloat)((vint)x & 0x7fffffff); }
 SIMD_INLINE vfloat copysign(vfloat x, vfloat sign) { return (vfloat)((vuint)abs(x) | ((vuint)sign & 0x80000000u)); }
 
@@ -63,7 +74,7 @@ SIMD_INLINE vuint widen(vshort x) {
   asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
   return wide;
 #else
-  return (vuint)__builtin_convertvector(x, vint) & 0xffff;
+  return (vuint)convert<vint>(x) & 0xffff;
 #endif
 }
 
@@ -73,7 +84,7 @@ SIMD_INLINE vshort narrow(vuint x) {
   asm("vpmovdw %1, %0" : "=v"(low) : "v"(x));
   return low;
 #else
-  return __builtin_convertvector(x, vshort);
+  return convert<vshort>(x);
 #endif
 }
 
@@ -189,19 +200,23 @@ SIMD_INLINE vint load(const bool* p, int count = LANES) {
   asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(x));
   return wide != 0;
 #else
-  return __builtin_convertvector(x, vint) != 0;
+  return convert<vint>(x) != 0;
 #endif
 }
 
 SIMD_INLINE void store(bool* p, vint mask, int count = LANES) {
   typedef u8 vbyte __attribute__((vector_size(LANES)));
-  vbyte x = __builtin_convertvector(mask & 1, vbyte);
+  vbyte x = convert<vbyte>(mask & 1);
   __builtin_memcpy(p, &x, count);
 }
 
 // One element, widened.
 SIMD_INLINE float load_one(const float* p) { return *p; }
-SIMD_INLINE float load_one(const bf16* p) { return __builtin_bit_cast(float, (u32)p->bits << 16); }
+SIMD_INLINE float load_one(const bf16* p) {
+  u32 bits = (u32)p->bits << 16;
+  float x;
+  return __builtin_memcpy(&x, &bits, sizeof x), x;
+}
 SIMD_INLINE float load_one(const f16* p) { return from_f16_bits(vuint{} + p->bits)[0]; }
 
 // ---- Reductions across lanes ----
@@ -233,7 +248,7 @@ SIMD_INLINE float reduce_sum(vfloat x) { return reduce(x, [](vfloat a, vfloat b)
 SIMD_INLINE float reduce_max(vfloat x) { return reduce(x, [](vfloat a, vfloat b) { return maximum(a, b); }); }
 SIMD_INLINE float reduce_min(vfloat x) { return reduce(x, [](vfloat a, vfloat b) { return minimum(a, b); }); }
 
-// ---- Functions. Each is within a few units in the last place, and treats NaN and infinity as libm does. ----
+// ---- Functions. Each is within a few units in the last place, never decreases, and has libm's special values. ----
 
 SIMD_INLINE vfloat polynomial(vfloat, float constant) { return splat(constant); }
 
@@ -254,17 +269,19 @@ SIMD_INLINE vfloat sqrt(vfloat x) {
   return x;
 }
 
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
 // The coefficients of exp and log are those of Cephes.
 SIMD_INLINE vfloat exp(vfloat x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  vint vanishes = x < -104.f;           // masked scores skip the slow path that some processors take on underflow
+  vint vanishes = x < -104.f;  // masked scores skip the slow path that some processors take on underflow
   x = vanishes ? vfloat{} : x;
   x = 89.f < x ? splat(89.f) : x;
   vfloat shifted = x * 1.44269504088896341f + ROUNDER;
   vfloat n = shifted - ROUNDER;
   vfloat r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  vfloat y = polynomial(r, 1.f, 1.f, 5.0000001201e-1f, 1.6666665459e-1f, 4.1665795894e-2f, 8.3334519073e-3f,
-                        1.3981999507e-3f, 1.9875691500e-4f);
+  vfloat tail = polynomial(r, 5.0000001201e-1f, 1.6666665459e-1f, 4.1665795894e-2f, 8.3334519073e-3f, 1.3981999507e-3f,
+                           1.9875691500e-4f);
+  vfloat y = (r * r * tail + r) + 1.f;  // Horner's rule to the end would not be monotone
 #if SIMD_AVX512
   asm("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n));
 #else
@@ -288,23 +305,32 @@ SIMD_INLINE vfloat log(vfloat x) {
   return x < 0.f ? splat(NOT_A_NUMBER) : y;
 }
 
-// The rational approximations of tanh and erf are those of Eigen and XLA.
+// 2^x for |x| < 126 only, which saves half the work of exp.
+SIMD_INLINE vfloat moderate_exp2(vfloat x) {
+  vfloat shifted = x + ROUNDER;
+  vfloat y = polynomial(x - (shifted - ROUNDER), 1.f, 0.693147004f, 0.240222469f, 0.0555071123f, 0.00967129413f,
+                        0.0013269406f);
+  return (vfloat)((vuint)y + ((vuint)shifted << 23));
+}
+
+// Away from zero, tanh and erf compute their distance from 1. One formula for the whole range would be a few units off
+// there, which is all that is left in `1 - erf(x)`. The coefficients are minimax fits. NaN takes the near branch.
 SIMD_INLINE vfloat tanh(vfloat x) {
-  vfloat s = x * x;
-  vfloat p = polynomial(s, 4.89352455891786e-3f, 6.37261928875436e-4f, 1.48572235717979e-5f, 5.12229709037114e-8f,
-                        -8.60467152213735e-11f, 2.00018790482477e-13f, -2.76076847742355e-16f);
-  vfloat q = polynomial(s, 4.89352518554385e-3f, 2.26843463243900e-3f, 1.18534705686654e-4f, 1.19825839466702e-6f);
-  vfloat y = s < 1.6e-7f ? x : x * p / q;
-  return s > 62.49f ? copysign(splat(1.f), x) : y;
+  vfloat size = abs(x), s = x * x;
+  vfloat near = size + size * (s * polynomial(s, -0.333332807f, 0.133314058f, -0.0537365153f, 0.0206281673f,
+                                              -0.0056922962f));
+  vfloat far = 1.f - 2.f / (moderate_exp2((size < 10.f ? size : splat(10.f)) * 2.88539008f) + 1.f);
+  return copysign(size > 0.625f ? far : near, x);
 }
 
 SIMD_INLINE vfloat erf(vfloat x) {
-  vfloat s = x * x;
-  vfloat p = polynomial(s, 1.128379143519084f, 0.18520832239976145f, 0.050955695062380861f, 0.0034082910107109506f,
-                        0.00022905065861350646f);
-  vfloat q = polynomial(s, 1.f, 0.49746925110067538f, 0.11098505178285362f, 0.014070470171167667f,
-                        0.0010179625278914885f, 0.000023547966471313185f, -1.1791602954361697e-7f);
-  return s > 14.f ? copysign(splat(1.f), x) : x * p / q;
+  vfloat size = abs(x);
+  vfloat near = size + size * polynomial(x * x, 0.12837917f, -0.3761262f, 0.11283379f, -0.026834335f, 0.0051131565f,
+                                         -0.0006737573f);
+  vfloat beyond = (size < 4.f ? size : splat(4.f)) - 0.75f;
+  vfloat far = 1.f - moderate_exp2(polynomial(beyond, -1.7916361f, -3.211231f, -1.1657451f, -0.075449854f,
+                                              0.017158354f, -0.0026591104f, 0.00019563641f));
+  return copysign(size > 0.75f ? far : near, x);
 }
 
 SIMD_INLINE vfloat sigmoid(vfloat x) { return 1.f / (1.f + exp(-x)); }

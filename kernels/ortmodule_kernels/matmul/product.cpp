@@ -47,10 +47,10 @@ extern "C" bool product(const Plan* given, char* a, char* b, char* addend, char*
   i64 batch = 1;
   for (i64 size : plan.batch) batch *= size;
   double useful = (double)batch * plan.m * plan.n * plan.k / WORK_PER_THREAD;
-  if (useful < threads) threads = useful < 1 ? 1 : useful;
+  const i64 workers = useful < 1 ? 1 : useful < threads ? useful : threads;
 
-  i64 parts = 1;  // of each product: the fewest that leave the threads evenly loaded
-  while (divide_up(batch * parts, threads) * threads * 8 > batch * parts * 9) parts++;
+  i64 parts = 1;  // of each product: the fewest that leave the workers evenly loaded
+  while (divide_up(batch * parts, workers) * workers * 8 > batch * parts * 9) parts++;
   Grid grid(plan, parts);
   i64 across = divide_up(plan.n, grid.columns);
   parts = across * divide_up(plan.m, grid.rows);
@@ -64,7 +64,7 @@ extern "C" bool product(const Plan* given, char* a, char* b, char* addend, char*
              plan.matrix(plan.a, a, index).from(i, 0), plan.matrix(plan.b, b, index).from(0, j),
              plan.matrix(plan.addend, addend, index).from(i, j), plan.matrix(plan.out, out, index).from(i, j), *space);
   };
-  if (threads == 1) {
+  if (workers == 1) {
     for (i64 task = 0; task < batch * parts; task++) run(task);
   } else {
 #pragma omp parallel for num_threads(threads) schedule(static)

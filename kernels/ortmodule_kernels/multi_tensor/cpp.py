@@ -17,14 +17,14 @@ CHUNK = 1 << 15
 
 
 def launch(name: str, batch: Batch, scalars: Sequence[Any]) -> Tensor | None:
-    run = toolchain.function(_source(name, batch.dtypes), "run", c_void_p, c_int64, c_void_p, c_int, returns=c_double)
+    run = toolchain.function(source(name, batch.dtypes), "run", c_void_p, c_int64, c_void_p, c_int, returns=c_double)
     table, numbers = chunk_table(batch.layout, CHUNK), np.array([float(scalar) for scalar in scalars])
     total = run(table.ctypes.data, table.shape[1], numbers.ctypes.data, torch.get_num_threads())
     return torch.tensor(total, dtype=torch.float32, device="cpu") if name in SUMMING else None
 
 
 @functools.cache
-def _source(name: str, dtypes: tuple[torch.dtype, ...]) -> str:
+def source(name: str, dtypes: tuple[torch.dtype, ...]) -> str:
     types = ", ".join(toolchain.CPP_TYPES[dtype] for dtype in dtypes)
     body = Path(__file__).with_name("kernels.cpp").read_text()
     return f"#define OPERATION {name}\n#define TYPES {types}\n#define CHUNK {CHUNK}\n{body}"

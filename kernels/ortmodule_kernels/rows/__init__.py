@@ -18,13 +18,13 @@ from .. import buffers, toolchain
 
 __all__ = ["nonzero_rows", "prepare", "spread", "take"]
 
-_SOURCE = Path(__file__).with_name("rows.cpp").read_text()
+SOURCE = Path(__file__).with_name("rows.cpp").read_text()
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
 
 
 def prepare() -> None:
     """Begin to compile in the background."""
-    toolchain.start([_SOURCE])
+    toolchain.start([SOURCE])
 
 
 def nonzero_rows(x: Tensor, most: float = 1.0) -> Tensor | None:
@@ -84,7 +84,7 @@ def _has_even_rows(x: Tensor) -> bool:
 @functools.cache
 def _compiles() -> bool:
     try:
-        toolchain.load(_SOURCE)
+        toolchain.load(SOURCE)
     except toolchain.Unavailable:
         return False
     return True
@@ -92,10 +92,10 @@ def _compiles() -> bool:
 
 @functools.cache
 def _find() -> Callable[..., int]:
-    return toolchain.function(_SOURCE, "find_rows", _ADDRESS, *[_SIZE] * 3, _INT, _ADDRESS, _INT, returns=_SIZE)
+    return toolchain.function(SOURCE, "find_rows", _ADDRESS, *[_SIZE] * 3, _INT, _ADDRESS, _INT, returns=_SIZE)
 
 
 @functools.cache
 def _spread(dtype: torch.dtype) -> Callable[..., Any]:
     arguments = _ADDRESS, _ADDRESS, _SIZE, _ADDRESS, _SIZE, _ADDRESS, _SIZE, _SIZE, _INT
-    return toolchain.function(_SOURCE, f"spread_{toolchain.CPP_TYPES[dtype]}", *arguments)
+    return toolchain.function(SOURCE, f"spread_{toolchain.CPP_TYPES[dtype]}", *arguments)
