@@ -17,6 +17,7 @@ import torch
 from onnx.backend.test.loader import load_model_tests
 
 import ortmodule
+from ortmodule.interchange.definitions.reductions import GUARDED_SOFTMAX
 from ortmodule.interchange.definitions.table import DEFINITIONS
 
 _P = onnx.TensorProto
@@ -118,7 +119,7 @@ def table(counts):
         version=onnx.__version__,
         count=total.total(),
         share=total["right"] / total.total(),
-        untested=", ".join(f"`{name}`" for name in sorted(DEFINITIONS.keys() - counts.keys())),
+        untested=", ".join(f"`{name}`" for name in sorted(DEFINITIONS.keys() - {*counts, GUARDED_SOFTMAX})),
         rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
         **{verdict: total[verdict] for verdict in VERDICTS},
     )

@@ -55,7 +55,8 @@ def _with_new_weights(module: nn.Module) -> ir.Model | None:
         return None
     model, weights = module.as_onnx()
     is_changed = any(value.dtype != ONNX_DTYPES[x.dtype] or value.shape != x.shape for value, x in weights.items())
-    if is_changed or module._forward_hooks or module._forward_pre_hooks:
+    is_outdated = model.opset_imports.get("", OPSET) < 7  # onnxruntime no longer runs those
+    if is_changed or is_outdated or module._forward_hooks or module._forward_pre_hooks:
         return None
     if not all(onnx.defs.has(node.op_type, domain=node.domain) for node in model.graph.all_nodes()):
         return None

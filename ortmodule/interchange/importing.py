@@ -19,19 +19,25 @@ from ortmodule.interchange.schedule import Schedule, run_steps
 from ortmodule.wrapper import ORTModule
 
 
-def from_onnx(path: str | os.PathLike[str], *, frozen: Collection[str] = (), **settings: Any) -> nn.Module:
+def from_onnx(
+    path: str | os.PathLike[str], *, frozen: Collection[str] = (), trainable: Collection[str] = (), **settings: Any
+) -> nn.Module:
     """The model in the file at `path`, in eval mode and wrapped in an `ORTModule` with these `settings`.
 
-    Float initializers are its parameters, under their own names. Scalars are constants; batch normalization's
-    statistics and the initializers named in `frozen` are buffers.
+    Float initializers are its parameters, under their own names. Scalars are constants; masks, batch normalization's
+    statistics and the initializers named in `frozen` are buffers. A mask or a scalar named in `trainable` trains.
     """
-    path, frozen = Path(path), {frozen} if isinstance(frozen, str) else set(frozen)
+    path = Path(path)
+    frozen, trainable = ({names} if isinstance(names, str) else set(names) for names in (frozen, trainable))
     data = path.read_bytes()
     with blaming(path):
-        file = read(data, path.parent, frozen)
+        file = read(data, path, frozen, trainable)
         module = OnnxModule(file)
     if unknown := sorted(frozen - file.weights.keys()):
         raise ValueError(f"cannot freeze {', '.join(map(repr, unknown))}: {path} has no such initializer")
+    if refused := sorted(name for name in trainable if not isinstance(file.weights.get(name), nn.Parameter)):
+        names = ", ".join(map(repr, refused))
+        raise ValueError(f"cannot train {names}: it is frozen, a statistic, or no float initializer of {path}")
     return ORTModule(module.eval(), **settings)
 
 

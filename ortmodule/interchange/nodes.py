@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from ortmodule.interchange.definitions.reductions import GUARDED_SOFTMAX
-from ortmodule.interchange.definitions.table import DEFINITIONS, DTYPES, Definition
+from ortmodule.interchange.definitions.table import DTYPES, Definition, definition_of
 from ortmodule.interchange.numbers import Numbers
-from ortmodule.interchange.reading import OLDEST_OPSET, SMALL, UNLISTED, to_torch
+from ortmodule.interchange.reading import SMALL, UNLISTED, to_torch
+
+# Attributes of the first opsets. The module's mode takes the place of `is_test`, and the others change no value.
+_HINTS = {"consumed_inputs", "output_sequence", "is_test"}
 
 
 @dataclass(eq=False)
@@ -41,7 +44,7 @@ class Translator:
     def __init__(self, model: ir.Model) -> None:
         self.constants: dict[int, Numbers] = {}
         self.large_constants: dict[int, Tensor] = {}
-        self._opsets = {**model.opset_imports, "": max(model.opset_imports[""], OLDEST_OPSET)}
+        self._opsets = {"": onnx.defs.onnx_opset_version(), **model.opset_imports}
         self._numbers: dict[ir.Value, Any] = {}
         self._counter = itertools.count()
         self._refused: dict[str, None] = {}
@@ -75,7 +78,7 @@ class Translator:
             if not (test and zero and softmax) or (test.operator, softmax.operator) != ("IsNaN", "Softmax"):
                 continue
             if test.inputs == softmax.outputs and zero.items == (0,) and len(zero.shape) <= 1:
-                node.operator, node.definition = "Softmax", GUARDED_SOFTMAX
+                node.operator, node.definition = "Softmax", definition_of(GUARDED_SOFTMAX, self._opsets[""])  # type: ignore[assignment]
                 node.inputs, node.attributes = softmax.inputs, softmax.attributes
 
     def _new(self, value: ir.Value) -> int:
@@ -102,7 +105,8 @@ class Translator:
         known = onnx.defs.has(node.op_type, self._opsets.get(node.domain, 0), node.domain)
         schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain) if known else None
         given = {name: bindings.get(a.ref_attr_name) if a.ref_attr_name else a for name, a in node.attributes.items()}
-        attributes = {name: attribute for name, attribute in given.items() if attribute is not None}
+        hints = _HINTS.intersection(schema.attributes) if schema else ()
+        attributes = {name: a for name, a in given.items() if a is not None and name not in hints}
         inputs = _trimmed([None if value is None else self._number_of(value) for value in node.inputs])
         outputs = node.outputs[: len(_trimmed([value.name or None for value in node.outputs]))]
         if operator == "Identity":
@@ -114,7 +118,7 @@ class Translator:
             return
 
         objection, defaults = "", _defaults_of(schema)
-        if definition := DEFINITIONS.get(operator):
+        if definition := definition_of(operator, self._opsets[""]):
             graphs = {name: a.as_graph() for name, a in attributes.items() if a.type == ir.AttributeType.GRAPH}
             values = {
                 name: _plain(attribute)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ortmodule.graph.builder import OPSETS, Builder
 from ortmodule.graph.values import Type, attributes_of, inputs_of, operator_of, type_of
+from ortmodule.interchange.definitions import quantized
 from ortmodule.interchange.definitions.table import DEFINITIONS, Kind, define
 from ortmodule.operators import table
 from ortmodule.operators.table import OPERATORS, Call, Function, Wants
@@ -39,6 +40,8 @@ def register_operator(
     if not re.fullmatch(r"[A-Za-z_][\w.]*::[A-Za-z_]\w*", name, flags=re.ASCII):
         raise ValueError(f"an operator's name is 'domain::Name', not {name!r}")
     domain, is_built_in = name.partition("::")[0], name in DEFINITIONS and name not in _OPERATORS
+    if is_built_in and DEFINITIONS[name].function.__module__ == quantized.__name__:
+        is_built_in = False  # programs that had to define these for themselves keep working
     if is_built_in or domain in ("ai.onnx", "ortmodule", "org.pytorch.aten", _CONTESTED):
         raise ValueError(f"{name} is reserved; register_kernel adds an implementation to an existing operator")
     signature = signature_of(forward)

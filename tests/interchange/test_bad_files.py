@@ -68,6 +68,52 @@ def test_external_data_comes_only_from_the_models_folder(place, tmp_path):
             ortmodule.from_onnx(folder / "model.onnx")
 
 
+ALLOWED = ["linked", "shared", "beside the real file"]
+
+
+@pytest.mark.parametrize("data", [*ALLOWED, "linked elsewhere", "linked twice", "by its path"])
+def test_external_data_in_a_hugging_face_cache(data, tmp_path):
+    """Model and data are links to the repository's blobs, and those may be links to blobs that repositories share."""
+    blobs, snapshot, shared = (
+        tmp_path / name for name in ("repository/blobs", "repository/snapshots/main", "blobs/7d")
+    )
+    weight = torch.tensor([1.0, 2.0])
+    for folder in blobs, snapshot, shared:
+        folder.mkdir(parents=True)
+    for file in blobs / "9c4b", shared / "7d21", tmp_path / "outside":
+        file.write_bytes(weight.numpy().tobytes())
+    (blobs / "link").symlink_to(tmp_path / "outside")
+    (blobs / "55aa").symlink_to("../../blobs/7d/7d21")
+    targets = {"linked": "9c4b", "shared": "55aa", "linked elsewhere": "../../outside", "linked twice": "link"}
+    for name, target in (targets | {"model.onnx": "1f0e"}).items():
+        (snapshot / name).symlink_to(f"../../blobs/{target}")
+    model = onnx.load(write(tmp_path / "plain.onnx", HEAD + "{ y = Add(x, w) }", w=weight))
+    (tensor,) = model.graph.initializer
+    location = {"beside the real file": "9c4b", "by its path": "../../blobs/9c4b"}.get(data, data)
+    tensor.external_data.add(key="location", value=location)
+    tensor.data_location, tensor.raw_data = onnx.TensorProto.EXTERNAL, b""
+    (blobs / "1f0e").write_bytes(model.SerializeToString())
+    if data in ALLOWED:
+        assert torch.equal(ortmodule.from_onnx(snapshot / "model.onnx").w, weight)
+    else:
+        with pytest.raises(ValueError, match="outside its folder"):
+            ortmodule.from_onnx(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("opsets", ['"": 11', '"ai.onnx": 11', '"com.microsoft": 1, "": 11'])
+def test_a_file_is_refused_wherever_it_was_cut(opsets, tmp_path):
+    """Without its opset, which comes last, the rest still parses and Softmax means something else."""
+    graph = "g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax <axis = 1> (x) }"
+    whole = onnx.parser.parse_model(f"<ir_version: 6, opset_import: [{opsets}]> {graph}").SerializeToString()
+    path, x = tmp_path / "model.onnx", torch.randn(2, 3, 4)
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="not a valid ONNX model"):
+            ortmodule.from_onnx(path)
+    path.write_bytes(whole)
+    torch.testing.assert_close(ortmodule.from_onnx(path).module(x), x.flatten(1).softmax(1).view_as(x))
+
+
 SEED = """g (float[N, 2, 4, 4] x, bool c) => (float[] y, float[] z) <int64[2] shape = {0, -1}> {
     a = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w)
     b = BatchNormalization(a, v, v, v, v)

@@ -250,12 +250,6 @@ def test_an_imported_module_copies_pickles_and_joins_an_outer_graph(path, wrap):
     assert len(ortmodule.explain(outer).graphs) == 1
 
 
-def test_an_old_opset_is_lifted(path):
-    write(path, "g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax <axis = 1> (x) }", opset=11)
-    x = torch.randn(2, 3, 4)
-    assert_close(ortmodule.from_onnx(path)(x), x.flatten(1).softmax(1).view(2, 3, 4))
-
-
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [

@@ -10,6 +10,7 @@ from torch import nn
 import ortmodule
 from onnx_files import write
 from ortmodule.interchange import registration
+from ortmodule.interchange.definitions.table import DEFINITIONS
 from parity import assert_parity, randn, train_step
 
 
@@ -66,6 +67,14 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
 
     double = ortmodule.register_operator("local::Double", doubled, lambda dy, x: dy * 2)
     assert double(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_quantized_operator_of_onnxruntime_can_be_replaced(monkeypatch, tmp_path):
+    name = "com.microsoft::QLinearMul"
+    monkeypatch.setitem(DEFINITIONS, name, DEFINITIONS[name])  # to be put back
+    ortmodule.register_operator(name, lambda x: x * 2, lambda dy, x: dy * 2)
+    path = write(tmp_path / "model.onnx", "g (float[2] x) => (float[2] y) { y = com.microsoft.QLinearMul(x) }")
+    assert ortmodule.from_onnx(path)(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["Relu", "com.microsoft::Gelu", "ortmodule::Mine", "a::b c"])

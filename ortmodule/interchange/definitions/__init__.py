@@ -6,6 +6,8 @@ from ortmodule.interchange.definitions import (  # noqa: F401
     indexing,
     layers,
     microsoft,
+    old,
+    quantized,
     recurrent,
     reductions,
     resampling,

@@ -1,4 +1,4 @@
-"""Arithmetic, logic, activations, casts and quantization."""
+"""Arithmetic, logic, activations and casts."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ortmodule.interchange.definitions.table import DTYPES, DataType, along, define, define_each, widened
+from ortmodule.interchange.definitions.table import DTYPES, DataType, define, define_each, widened
 
 
 def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -107,31 +107,3 @@ def cast(x: Tensor, *, to: DataType, saturate: int = 1, round_mode: str = "up") 
 @define("BitCast")
 def reinterpret(x: Tensor, *, to: DataType) -> Tensor:
     return x.detach().view(DTYPES[to]).clone()
-
-
-def _per_element(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    if block_size:
-        return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
-    return values.reshape(()) if values.numel() == 1 else along(values, axis, x.dim())
-
-
-@define("QuantizeLinear")
-def quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: Literal[0, 2, 3, 5] = 0,
-) -> Tensor:
-    dtype = DTYPES.get(output_dtype, torch.uint8) if zero is None else zero.dtype
-    steps = (x / _per_element(scale, x, axis, block_size)).round().float()
-    steps = steps if zero is None else steps + _per_element(zero, x, axis, block_size)
-    return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
-
-
-@define("DequantizeLinear")
-def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0) -> Tensor:
-    steps = x.float() if zero is None else x.float() - _per_element(zero, x, axis, block_size)
-    return (steps * _per_element(scale, x, axis, block_size)).to(scale.dtype)

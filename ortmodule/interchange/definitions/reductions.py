@@ -1,6 +1,5 @@
 """Reductions, scans and softmax."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -8,7 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ortmodule.interchange.definitions.table import DEFINITIONS, Ints, along, define, define_each, widened
+from ortmodule.interchange.definitions.table import Ints, along, define, define_each, widened
+
+GUARDED_SOFTMAX = "ortmodule::GuardedSoftmax"  # gives zeros for a row that is all masked
 
 
 def _extreme(sign: int, x: Tensor, axes: Ints, keep: bool) -> Tensor:
@@ -79,12 +80,10 @@ define_each({"ArgMax": _place_of(torch.argmax), "ArgMin": _place_of(torch.argmin
 define_each({"CumSum": _running(torch.cumsum, 0), "CumProd": _running(torch.cumprod, 1)})
 
 
-def _guarded_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+@define(GUARDED_SOFTMAX)
+def guarded_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     is_empty = x.amax(axis, keepdim=True) == -torch.inf
     return torch.where(is_empty, 0, torch.where(is_empty, 0, x).softmax(axis))
-
-
-GUARDED_SOFTMAX = dataclasses.replace(DEFINITIONS["Softmax"], function=_guarded_softmax)
 
 
 @define("LogSoftmax")

@@ -15,6 +15,7 @@ _GRIDS = {
     "half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5 if new > 1 else i * 0,
     "half_pixel_symmetric": lambda i, old, new, scale: (i + 0.5 - new / 2) / scale + old / 2 - 0.5,
+    "tf_half_pixel_for_nn": lambda i, old, new, scale: (i + 0.5) / scale,
     "align_corners": lambda i, old, new, scale: i * (old - 1) / (new - 1) if new > 1 else i * 0,
 }
 _ROUNDINGS = {
@@ -35,7 +36,12 @@ def resize(
     axes: Ints | None = None,
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     coordinate_transformation_mode: Literal[
-        "asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners"
+        "asymmetric",
+        "half_pixel",
+        "pytorch_half_pixel",
+        "half_pixel_symmetric",
+        "tf_half_pixel_for_nn",
+        "align_corners",
     ] = "half_pixel",
     nearest_mode: Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"] = "round_prefer_floor",
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",

@@ -87,21 +87,31 @@ class Definition:
 
 
 DEFINITIONS: dict[str, Definition] = {}
+OLD_DEFINITIONS: dict[str, tuple[int, Definition]] = {}  # each with the first opset in which it no longer holds
+
+
+def definition_of(operator: str, opset: int) -> Definition | None:
+    before, old = OLD_DEFINITIONS.get(operator, (0, None))
+    return old if opset < before else DEFINITIONS.get(operator)
 
 
 def define(
-    *names: str, kind: Kind = Kind.PURE, outputs: int = 1, unless: Callable[..., Any] | None = None
+    *names: str, kind: Kind = Kind.PURE, outputs: int = 1, unless: Callable[..., Any] | None = None, before: int = 0
 ) -> Callable[[Function], Function]:
     """A definition with several outputs returns a tuple, which may be longer than the node needs.
 
-    `unless(**attributes)` may give a reason to refuse a node.
+    `unless(**attributes)` may give a reason to refuse a node. With `before`, it holds only for opsets before that one.
     """
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function)
         inputs = [p for p in signature.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         forms = [_form_of(parameter.annotation) for parameter in inputs]
-        DEFINITIONS.update(dict.fromkeys(names, Definition(function, kind, forms, signature, outputs, unless)))
+        definition = Definition(function, kind, forms, signature, outputs, unless)
+        if before:
+            OLD_DEFINITIONS.update(dict.fromkeys(names, (before, definition)))
+        else:
+            DEFINITIONS.update(dict.fromkeys(names, definition))
         return function
 
     return register
