@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import onnx_ir as ir
 
@@ -67,8 +67,11 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
             del graph.initializers[name]
 
 
-def merge_common_subexpressions(graph: ir.Graph) -> None:
-    """In a sorted graph, compute equal things once. Graph outputs stay as they are, so two never become one."""
+def merge_common_subexpressions(graph: ir.Graph, apart: Container[ir.Node] = ()) -> None:
+    """In a sorted graph, compute equal things once. Graph outputs stay as they are, so two never become one.
+
+    So do the nodes in `apart`.
+    """
     constants: dict[Hashable, ir.Value] = {}
     for name, value in list(graph.initializers.items()):
         if (data := constant_of(value, SMALL)) is not None and not value.is_graph_output():
@@ -80,7 +83,7 @@ def merge_common_subexpressions(graph: ir.Graph) -> None:
     seen: dict[Hashable, ir.Node] = {}
     repeats = []
     for node in graph:
-        if has_effect(node) or subgraphs_of(node):
+        if has_effect(node) or subgraphs_of(node) or node in apart:
             continue
         outputs = tuple((value.name == "", value.dtype, value.meta.get("device")) for value in node.outputs)
         original = seen.setdefault((node.op_identifier(), tuple(node.inputs), attributes_key(node), outputs), node)

@@ -18,7 +18,7 @@ from ortmodule.graph.values import (
 )
 from ortmodule.operators.autograd import gradient_by_rerunning
 from ortmodule.operators.elementwise import convert
-from ortmodule.operators.table import OPERATORS, is_differentiable
+from ortmodule.operators.table import OPERATORS, PIECEWISE_LINEAR, is_differentiable
 
 
 def differentiate(graph: ir.Graph, trainable: Sequence[bool]) -> list[int]:
@@ -38,13 +38,16 @@ def differentiate(graph: ir.Graph, trainable: Sequence[bool]) -> list[int]:
     pause.metadata_props["effect"] = "yield"
 
     gradients = _Gradients(g, dict(zip(differentiable, pause.outputs)))
-    for node in reversed(forward):
+    for number, node in enumerate(reversed(forward)):
         g.metadata = {"source": node.metadata_props.get("source", "")}
         dys = [gradients.total(value) for value in node.outputs]
         if any(dy is not None for dy in dys):
             g.device = device_of(node.outputs[0])
             rule = OPERATORS[operator_of(node)].gradient or gradient_by_rerunning
-            for x, dx in zip(node.inputs, rule(g, node, *dys)):
+            dxs = rule(g, node, *dys)
+            if _is_piecewise_linear(node) and dxs[-1] and (last := dxs[-1].producer()):
+                node.metadata_props[PIECEWISE_LINEAR] = last.metadata_props[PIECEWISE_LINEAR] = str(number)
+            for x, dx in zip(node.inputs, dxs):
                 if x is not None and dx is not None and x.meta.get("requires_grad"):
                     gradients.add(x, dx)
 
@@ -57,6 +60,11 @@ def differentiate(graph: ir.Graph, trainable: Sequence[bool]) -> list[int]:
             graph.outputs[-1].meta["sparse"] = total.meta.get("sparse")
             reached.append(index)
     return reached
+
+
+def _is_piecewise_linear(node: ir.Node) -> bool:
+    is_marked = node.metadata_props.pop(PIECEWISE_LINEAR, None) is not None
+    return node.op_type in ("Relu", "LeakyRelu") or (node.op_type == "Where" and is_marked)
 
 
 def _mark_requires_grad(graph: ir.Graph, trainable: Sequence[bool]) -> None:

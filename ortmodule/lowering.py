@@ -7,13 +7,11 @@ from ortmodule.folding import fold_neighbours
 from ortmodule.fusion import fuse
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.cleanup import clean_up
+from ortmodule.graph.memory import MARKERS
 from ortmodule.graph.values import inputs_of, operator_of
 from ortmodule.interchange.registration import set_aside_contested
 from ortmodule.settings import Settings
 from ortmodule.skipping.products import skip_zero_rows
-
-# Operators that only steer gradients, and the first of the inputs that they pass on.
-_MARKERS = {"StopGradient": 0, "After": 0, "CustomGradient": 0, "Assign": 1, "Overwrite": 1}
 
 
 def lower(graph: ir.Graph, settings: Settings) -> None:
@@ -31,7 +29,7 @@ def lower(graph: ir.Graph, settings: Settings) -> None:
 
 def drop_markers(graph: ir.Graph) -> None:
     for node in graph:
-        if operator_of(node).startswith("ortmodule::") and node.op_type in _MARKERS:
-            for output, source in zip(node.outputs, inputs_of(node)[_MARKERS[node.op_type] :]):
+        if operator_of(node) in MARKERS:
+            for output, source in zip(node.outputs, inputs_of(node)[MARKERS[operator_of(node)] :]):
                 same = Builder(graph, before=node).Identity(source, like=output)
                 output.replace_all_uses_with(same, replace_graph_outputs=True)

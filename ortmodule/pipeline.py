@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from graph_transformers.passes import remove_dead_nodes
 from ortmodule.blocks import recompute_blocks
 from ortmodule.capture.export import Exported
 from ortmodule.differentiate import differentiate
 from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
-from ortmodule.folding import recast_weights_in_backward
 from ortmodule.fusion import prepare_for_fusion
 from ortmodule.fusion.embeddings import accumulate_embedding_gradients
 from ortmodule.graph.cleanup import clean_up
@@ -31,19 +31,22 @@ def build_step(
     exported: Exported, title: str, settings: Settings, record: Record, stop: list[Any], show: Callable[[str], None]
 ) -> InferenceStep | TrainingStep:
     graph, trains = exported.graph, any(exported.trainable)
-    mode = "training" if trains else "inference"
+    mode = "training" if trains or exported.views_have_gradients else "inference"
     save = GraphSaver(settings, mode, record.count(mode))
     save("torch_exported", graph)
     if not trains:
         drop_markers(graph)
-    clean_up(graph)
+    tidy = functools.partial(clean_up, before_gradients=trains)
+    tidy(graph)
     save("post_processed", graph)
+    del graph.outputs[len(exported.orders) :]  # the views, which are taken outside the graph
+    remove_dead_nodes(graph)
     start_compiling(graph, trains)
 
     show("applying rules")
     graph, by_user = apply_user_rules(graph, settings.rules, title)
     if by_user.fired:
-        clean_up(graph)
+        tidy(graph)
     use_flash = settings.use_triton and settings.use_flash_attention
     for outcome in (by_user, fuse_attention(graph, settings.use_efficient_attention, use_flash)):
         record.rewrites += outcome.fired
@@ -52,13 +55,13 @@ def build_step(
         record.rewrites += hoist_slices(graph)
     record.rewrites += prepare_for_fusion(graph)
     seed_dropouts(graph)
-    clean_up(graph)
+    tidy(graph)
 
     if trains:
         save("optimized_pre_grad", graph)
         show("building gradients")
         record.rewrites += fuse_heads(graph, settings)
-        clean_up(graph)
+        tidy(graph)
         if settings.memory_opt_level:
             record.rewrites += recompute_blocks(graph)
         results = len(graph.outputs)
@@ -66,9 +69,8 @@ def build_step(
         clean_up(graph)
         save("optimized", graph, hidden_outputs=results)
         mark_zero_rows(graph, settings)
-        recast_weights_in_backward(graph)
         accumulate_embedding_gradients(graph)
-        choose_saved_values(graph)
+        choose_saved_values(graph, exported.changeable)
         del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output
     else:
         save("optimized", graph)
@@ -77,7 +79,7 @@ def build_step(
     show("preparing kernels")
     plan = Plan(graph, functools.partial(lower, settings=settings), stop)
     step = (
-        TrainingStep(plan, exported.orders, reached, exported.input_orders)
+        TrainingStep(plan, exported.orders, reached, exported.input_orders, exported.layouts)
         if trains
         else InferenceStep(plan, exported.orders)
     )

@@ -1,7 +1,8 @@
 """Chooses what forward saves. Backward computes the rest again: checkpointed regions, and whatever is cheaper so."""
 
 import collections
-from collections.abc import Callable, Container
+import functools
+from collections.abc import Callable, Collection, Container
 
 import networkx
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from ortmodule.graph.copying import ancestors, copy_nodes
 from ortmodule.graph.sizes import estimated_size
 from ortmodule.graph.values import FLOAT, HALVES, HOST, device_of, dtype_of, inputs_of, name_of, operator_of, shape_of
 from ortmodule.operators.table import bind
+from ortmodule.snapshots import take_snapshots
 
 _SOURCE, _SINK = "forward", "backward"
 _VIEWS = ("Identity", "Reshape", "Transpose", "Slice", "Split", "Expand")
@@ -24,10 +26,18 @@ _LEAST_BYTES = 256 << 10  # for a smaller value, one more kernel costs more than
 _MOST_STEPS = 24
 
 
-def choose_saved_values(graph: ir.Graph) -> None:
-    _recompute(graph, _checkpointed)
+def choose_saved_values(graph: ir.Graph, changeable: Collection[str]) -> None:
+    """`changeable` names the inputs and results that eager does not save."""
+    written = set(graph)
+    _recompute(graph, functools.partial(_checkpointed, changeable))
     _recompute(graph, _beyond_minimum_cut)
     _recompute(graph, _follow_from_saved)
+    take_snapshots(graph, changeable, {node for node in graph if node not in written and not _in_users_region(node)})
+
+
+def _in_users_region(node: ir.Node) -> bool:
+    """Eager runs a checkpoint again too, on what its inputs hold by then."""
+    return node.metadata_props.get("recompute", "").isdigit()
 
 
 def _recompute(graph: ir.Graph, choose: Callable[[ir.Graph, list[ir.Node], list[ir.Node]], set[ir.Value]]) -> None:
@@ -50,9 +60,13 @@ def _recompute(graph: ir.Graph, choose: Callable[[ir.Graph, list[ir.Node], list[
     remove_dead_nodes(graph)
 
 
-def _checkpointed(graph: ir.Graph, forward: list[ir.Node], backward: list[ir.Node]) -> set[ir.Value]:
+def _checkpointed(
+    changeable: Collection[str], graph: ir.Graph, forward: list[ir.Node], backward: list[ir.Node]
+) -> set[ir.Value]:
     inside = set(forward)
-    return {value for node in forward for value in node.outputs if _stays_in_region(value, inside)}
+    # Autocast's copy of a weight is smaller than the snapshot from which it would be made again.
+    nodes = [node for node in forward if node.op_type != "Cast" or inputs_of(node)[0].name not in changeable]
+    return {value for node in nodes for value in node.outputs if _stays_in_region(value, inside)}
 
 
 def _stays_in_region(value: ir.Value, forward: Container[ir.Node]) -> bool:
@@ -150,7 +164,7 @@ def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[i
     while pending:
         value, node = pending[-1], pending.pop().producer()
         is_free = value.const_value is not None or device_of(value) == HOST or _owner(value) in saved
-        if value in steps or is_free or (node is None and _is_trained_parameter(value)):
+        if value in steps or is_free or (node is None and _is_small_parameter(value, values[0])):
             continue
         if node is None or has_effect(node) or len(steps) == _MOST_STEPS:
             return None
@@ -167,9 +181,10 @@ def _owner(value: ir.Value) -> ir.Value:
     return value
 
 
-def _is_trained_parameter(value: ir.Value) -> bool:
-    """Which, unlike another input, nobody changes between forward and backward."""
-    return bool(value.meta.get("requires_grad")) and name_of(value).startswith(PARAMETER_PREFIX)
+def _is_small_parameter(value: ir.Value, beside: ir.Value) -> bool:
+    """Small enough that its snapshot costs less than saving `beside` would."""
+    is_small = 4 * estimated_size(shape_of(value)) <= estimated_size(shape_of(beside))
+    return is_small and name_of(value).startswith(PARAMETER_PREFIX)
 
 
 def _editable_by_user(graph: ir.Graph, forward: list[ir.Node]) -> set[ir.Value]:

@@ -1,6 +1,7 @@
 """One of Dynamo's graphs as an ONNX forward graph, with what must happen around it: writes and views."""
 
 import collections
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,24 +14,33 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
+from ortmodule.capture.layouts import GradientLayouts
 from ortmodule.capture.recorder import Recorder
-from ortmodule.capture.saved_tensors import check_saved_tensors
+from ortmodule.capture.saved_tensors import check_saved_tensors, saved_storages, storage_of
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
-from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf
+from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf, root_of
 from ortmodule.fallback import Uncapturable
-from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
+from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, name_of, new_value, type_of
 
 PARAMETER_PREFIX = "_original_module."
+
+_SAVE_NOTHING = {
+    *("Add", "Sub", "Neg", "Cast", "Concat", "Copy", "ReduceSum", "ReduceMean"),
+    *("Identity", "Reshape", "Transpose", "Slice", "Split", "Expand"),
+}
 
 
 @dataclass
 class Exported:
-    graph: ir.Graph
+    graph: ir.Graph  # after the outputs that `orders` describes come the results that `boundary` takes as views
     trainable: list[bool]  # for each input: whether it requires a gradient. All false if no output has one.
     orders: list[list[int] | None]  # for each output tensor: its axes from the slowest to the fastest
     boundary: Boundary
     input_orders: list[list[int] | None]
+    layouts: GradientLayouts
+    changeable: set[str]  # the inputs and outputs that eager's backward does not read
+    views_have_gradients: bool
 
 
 def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], eager_rng: bool) -> Exported:
@@ -57,18 +67,34 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
             raise Uncapturable("autocast is switched without a `with` block")
 
         outputs = _Outputs(tracer, sources)
-        (examples,) = module.graph.output_node().args
+        examples = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]  # type: ignore[union-attr]
         updates = [outputs.update(alias, position) for alias, position in sources.items() if alias.version]
-        described = outputs.describe(results, [getattr(node, "meta", {}).get("example_value") for node in examples])  # type: ignore[union-attr]
+        described = outputs.describe(results, examples)
+        views = [tracer.read(x) for x, r in zip(results, described) if isinstance(r, Argument | ViewOf)]
         new_mode = None if torch.is_grad_enabled() == grad_mode else torch.is_grad_enabled()
     if tracer.has_writes:
         check_saved_tensors(module, interpreter.hidden_writes)
     graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
     trains = not differentiable.isdisjoint(graph.outputs)
     trainable = [trains and value in differentiable for value in graph.inputs]
-    return Exported(
-        graph, trainable, outputs.orders, Boundary(positions, updates, described, outputs.views, new_mode), input_orders
-    )
+    boundary = Boundary(positions, updates, described, outputs.views, new_mode)
+    changeable = _changeable(module, graph, boundary, examples) if trains else set()
+    layouts = GradientLayouts(module, inputs, boundary)
+    for view in views:
+        graph.outputs.append(tracer.recorder.g.Identity(view, like=view))
+        graph.outputs[-1].name = f"output-{len(graph.outputs) - 1}"
+    have_gradients = not differentiable.isdisjoint(views)
+    return Exported(graph, trainable, outputs.orders, boundary, input_orders, layouts, changeable, have_gradients)
+
+
+def _changeable(module: fx.GraphModule, graph: ir.Graph, boundary: Boundary, results: Sequence[Any]) -> set[str]:
+    arguments = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    examples = {value: arguments[position] for value, position in zip(graph.inputs, boundary.positions)}
+    for result, example in zip(map(root_of, boundary.results), results):
+        if isinstance(result, Output):
+            examples[graph.outputs[result.index]] = example
+    saved = saved_storages(module)
+    return {name_of(value) for value, x in examples.items() if isinstance(x, Tensor) and storage_of(x) not in saved}
 
 
 def _add_inputs(
@@ -119,7 +145,14 @@ class _Outputs:
 
     def update(self, alias: Alias, position: int) -> Update:
         value = alias.value if alias.has_recorded_write else self.recorder.detached(alias.value)
-        return Update(position, self._add(value, alias.order).index, alias.has_recorded_write, alias.has_counted_write)
+        output = self._add(value, alias.order)
+        is_last = alias.has_counted_write and not self._is_followed_by_saving(self.recorder.g.graph.outputs[-1])
+        return Update(position, output.index, alias.has_recorded_write, alias.has_counted_write, is_last)
+
+    def _is_followed_by_saving(self, value: ir.Value) -> bool:
+        nodes = reversed(self.recorder.g.graph)
+        later = itertools.takewhile(lambda node: node is not value.producer(), nodes)
+        return any(n.op_type not in _SAVE_NOTHING and self.recorder.differentiable & {*n.outputs} for n in later)
 
     def describe(self, results: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
         aliases = dict.fromkeys(self.tracer.alias_of(x) for x in results if isinstance(x, Tensor))

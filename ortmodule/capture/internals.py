@@ -29,6 +29,17 @@ backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 backward_is_complete = torch.autograd._is_checkpoint_valid  # neither `grad` nor `backward(inputs=...)` started it
 
 
+def checkpoint_pack_hook() -> Any:
+    """The hook by which a non-reentrant checkpoint, in either of its runs, takes what is saved now; or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def has_visible_gradient(x: Tensor) -> bool:
+    """Whether its gradient goes anywhere but into `.grad`, where autograd lays it out as `x` is."""
+    return not x.is_leaf or bool(x._backward_hooks)
+
+
 def named_leaves(tree: Any) -> list[tuple[list[Any], Any]]:
     """Each leaf of nested containers, with the keys, indices and attribute names that lead to it."""
     paths, _ = _pytree.tree_flatten_with_path(tree)

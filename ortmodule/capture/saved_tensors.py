@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
+from torch._ops import HigherOrderOperator
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortmodule.capture import internals
@@ -25,7 +26,7 @@ def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx
     first_saved: dict[StorageWeakRef, int] = {}
     try:
         for time, x in _saved_by_eager(_examples(module.graph.output_node().all_input_nodes)):
-            storage = StorageWeakRef(x.untyped_storage())
+            storage = storage_of(x)
             first_saved[storage] = min(time, first_saved.get(storage, time))
     except RuntimeError as error:
         if "inplace operation" not in str(error):
@@ -35,8 +36,21 @@ def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx
         earlier = _examples(itertools.takewhile(functools.partial(operator.is_not, node), module.graph.nodes))
         now = max((x.grad_fn._sequence_nr() for x in earlier if x.grad_fn and x.grad_fn.next_functions), default=-1)
         for x in _examples(node.all_input_nodes[:1]):
-            if first_saved.get(StorageWeakRef(x.untyped_storage()), now + 1) <= now:
+            if first_saved.get(storage_of(x), now + 1) <= now:
                 raise Uncapturable("a write through .data changes a tensor that backward reads", place)
+
+
+def saved_storages(module: fx.GraphModule) -> set[StorageWeakRef]:
+    """The memory that eager's backward reads. A checkpoint or a Function is taken to read all that it is given."""
+    saved = [x for _, x in _saved_by_eager(_examples(module.graph.output_node().all_input_nodes))]
+    for node in module.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):
+            saved += _examples(node.all_input_nodes)
+    return set(map(storage_of, saved))
+
+
+def storage_of(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
 
 
 def _examples(nodes: Iterable[fx.Node]) -> list[Any]:

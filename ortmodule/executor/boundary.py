@@ -38,6 +38,7 @@ class Update:
     index: int
     recorded: bool  # whether autograd sees the write
     counted: bool  # whether the version counter does
+    after_saving: bool  # whether eager has saved all that it saves by then
 
 
 @dataclass
@@ -48,19 +49,30 @@ class Boundary:
     views: dict[int, ViewOf]  # the outputs for which a view of another stands in
     grad_mode: bool | None  # what the graph leaves it at, if it changes it
 
-    def run(self, step: Callable[..., list[Any]], arguments: Sequence[Any], keeps_inputs: bool) -> Any:
+    def run(self, step: Callable[..., Any], arguments: Sequence[Any], keeps_inputs: bool) -> Any:
+        grad_mode = torch.is_grad_enabled()
+        try:
+            return self._run(step, arguments, keeps_inputs)
+        except BaseException:  # Ctrl-C can come between a switch of the mode and its `with` block
+            internals.set_grad_mode(grad_mode)
+            raise
+
+    def _run(self, step: Callable[..., Any], arguments: Sequence[Any], keeps_inputs: bool) -> Any:
         given = list(arguments)
         if keeps_inputs:  # backward needs what a changed argument held before
             for update in self.updates:
                 given[update.position] = given[update.position].clone()
         views = {index: functools.partial(_build, view, arguments) for index, view in self.views.items()}
-        outputs = step([given[position] for position in self.positions], views)
+        outputs, save = step([given[position] for position in self.positions], views)
         for index in views:  # those that no stage has taken
             outputs[index] = _build(self.views[index], arguments, outputs)
-        for update in self.updates:
-            with torch.set_grad_enabled(update.recorded):
-                target = arguments[update.position]
-                (target if update.counted else target.data).copy_(outputs[update.index])
+        updates = self.updates
+        if save:  # a checkpoint's second run ends when the last tensor is saved, and the writes after that stay undone
+            _write([update for update in updates if not update.after_saving], arguments, outputs)
+            save()
+            updates = [update for update in updates if update.after_saving]
+        if updates:
+            _write(updates, arguments, outputs)
         results = [outputs[r.index] if type(r) is Output else _build(r, arguments, outputs) for r in self.results]
         if self.grad_mode is not None:
             torch.set_grad_enabled(self.grad_mode)
@@ -78,6 +90,17 @@ class Boundary:
             for position, storage in storages.items()
             if storage == storages.get(update.position)
         )
+
+
+def root_of(result: Any) -> Any:
+    return root_of(result.parent) if isinstance(result, ViewOf) else result
+
+
+def _write(updates: Sequence[Update], arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+    for update in updates:
+        with torch.set_grad_enabled(update.recorded):
+            target = arguments[update.position]
+            (target if update.counted else target.data).copy_(outputs[update.index])
 
 
 def _build(result: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:

@@ -4,11 +4,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from ortmodule.capture import internals
-from ortmodule.executor.plan import PartialGraphExecutionState, Plan
-from ortmodule.graph.values import HOST, device_of
+from ortmodule.executor.checkpoints import CheckpointedCall
+from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.copying import extract
+from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of
+from ortmodule.operators.table import PIECEWISE_LINEAR
 
 
 class Replay:
@@ -20,7 +25,26 @@ class Replay:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return Plan(self._fast.graph, stop=self._fast.stop)
+        """A copy of the graph in which each activation's gradient depends on the activation, with slope zero."""
+        fast = self._fast
+        graph = extract("replay", fast.nodes, fast.graph.inputs, fast.graph.outputs)
+        activations: dict[str, ir.Value] = {}
+        for position, node in enumerate(list(graph)):
+            if number := node.metadata_props.get(PIECEWISE_LINEAR):
+                if position < fast.yield_position:
+                    activations[number] = node.outputs[0]
+                elif "is_gradient" in node.outputs[0].meta and number in activations:
+                    g, dy = Builder(graph, before=node), inputs_of(node)[-1]
+                    node.replace_input_with(
+                        2, g.Where(g.constant(False), g.cast(activations[number], dtype_of(dy)), dy)
+                    )
+        return Plan(graph, stop=fast.stop)
+
+    @functools.cached_property
+    def activations(self) -> list[str]:
+        """What the backward of `plan` reads beside the saved values."""
+        forward = self._fast.nodes[: self._fast.yield_position]
+        return [name_of(node.outputs[0]) for node in forward if node.metadata_props.get(PIECEWISE_LINEAR)]
 
     def remember(self, inputs: list[Any]) -> "ReplayedCall":
         return ReplayedCall(self, inputs)
@@ -33,28 +57,36 @@ def _generator_of(device: torch.device) -> torch.Generator:
 class ReplayedCall:
     """What one call needs in order to run again."""
 
-    __slots__ = ("_inputs", "_random_states", "_versions", "replay")
+    __slots__ = ("_random_states", "_versions", "checkpointed", "inputs", "replay", "strides")
 
     def __init__(self, replay: Replay, inputs: list[Any]) -> None:
-        self.replay, self._inputs, self._versions = replay, inputs, internals.versions_of(inputs)
+        self.replay, self.inputs, self._versions = replay, inputs, internals.versions_of(inputs)
         self._random_states = [generator.get_state() for generator in replay.generators]
+        self.checkpointed: CheckpointedCall | None = None
+        self.strides: dict[int, tuple[int, ...]] = {}  # of the gradient that has arrived for each output
 
     def values(self) -> dict[str, Any]:
         """What backward reads of forward, joined to the inputs by autograd's own graph."""
         replay = self.replay
-        if internals.versions_of(self._inputs) != self._versions:
+        if internals.versions_of(self.inputs) != self._versions:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 "backward with create_graph=True runs forward again, and one of forward's inputs has changed since"
             )
-        state = PartialGraphExecutionState(replay.plan, dict(zip(replay.inputs, self._inputs)))
-        present = [generator.get_state() for generator in replay.generators]
+        forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], with_effects=True)
+        with torch.enable_grad():
+            return self.run_again(replay.plan, forward)
+
+    def run_again(self, plan: Plan, forward: Range) -> dict[str, Any]:
+        state = PartialGraphExecutionState(plan, dict(zip(self.replay.inputs, self.inputs)))
+        present = [generator.get_state() for generator in self.replay.generators]
         try:
             self._set_random_states(self._random_states)
-            with torch.enable_grad():
-                state.run(replay.plan.range("replay", replay.inputs, replay.saved, with_effects=True))
-        finally:
+            state.run(forward)
             self._set_random_states(present)
+        except BaseException:  # not `finally`, which Ctrl-C could itself cut short
+            self._set_random_states(present)
+            raise
         return state.values
 
     def _set_random_states(self, states: Sequence[torch.Tensor]) -> None:

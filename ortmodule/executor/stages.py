@@ -16,6 +16,7 @@ import onnx_ir as ir
 from ortmodule.executor.plan import Plan
 from ortmodule.fusion.embeddings import ADD_ROWS
 from ortmodule.graph.copying import ancestors
+from ortmodule.graph.memory import owner_of
 from ortmodule.graph.sizes import estimated_size, symbols_in
 from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of, operator_of, shape_of
 
@@ -32,6 +33,7 @@ class Stage:
     inner_outputs: dict[int, str] = field(default_factory=dict)  # the graph's own share of an output's gradient
     sends: dict[Stage, list[str]] = field(default_factory=dict)
     donates: list[str] = field(default_factory=list)  # sent in memory of their own, which the receiver may write to
+    holds: list[int] = field(default_factory=list)  # inputs that it reads, whose gradient leaves by another stage
     saved: list[str] = field(default_factory=list)  # forward's tensors
     sizes: list[str] = field(default_factory=list)  # forward's numbers
     recordings: list[str] = field(default_factory=list)  # forward's contexts for ATenGrad
@@ -92,9 +94,17 @@ def split_backward(plan: Plan, trainable: list[int], smallest_stage: int) -> lis
         home[value].inputs[index] = name_of(value)
 
     forward = {*plan.graph.inputs, *(value for node in plan.nodes[: plan.yield_position] for value in node.outputs)}
+    reached_by = {stage: reach[value] for value, stage in home.items()}
     symbols = [name for name in symbols_in(plan.graph) if name in plan.values]
     for stage in stages:
         _find_saved(stage, plan, forward, symbols)
+        read = {owner_of(plan.values[name]) for name in stage.saved}
+        # A hook may step a weight as soon as its gradient is there, so autograd must wait for each stage that reads it.
+        stage.holds = [
+            index
+            for index, dx in zip(trainable, plan.graph.outputs)
+            if plan.graph.inputs[index] in read and home[dx] is not stage and reached_by[stage] <= reach[dx]
+        ]
     waits = {stage: [*stage.sends, *later.get(stage, [])] for stage in stages}
     return list(graphlib.TopologicalSorter(waits).static_order())
 

@@ -1,5 +1,7 @@
 """One call of a plan: forward runs up to the YieldOp, and autograd resumes it there, stage by stage."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ortmodule.capture import internals
+from ortmodule.capture.layouts import GradientLayouts
+from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpoint
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
 from ortmodule.executor.stages import Stage, split_backward
@@ -15,6 +19,8 @@ from ortmodule.saved import measure_saved
 from ortmodule.skipping.shortcuts import closed_routes, watches_among
 
 SMALLEST_STAGE = 4 << 20  # bytes of gradients. A stage costs tens of microseconds, which only DDP repays below this.
+
+_Orders = tuple[tuple[int, tuple[int, ...]], ...]  # inputs, each with an order of axes
 
 
 class InferenceStep:
@@ -25,9 +31,9 @@ class InferenceStep:
         owned = dict(zip(self.outputs, orders))
         self.forward = plan.range("forward", self.inputs, self.outputs, owned=owned, with_effects=True)
 
-    def __call__(self, inputs: list[Any], views: Any = None) -> list[Any]:
+    def __call__(self, inputs: list[Any], views: Any = None) -> tuple[list[Any], None]:
         values = _run_forward(self, inputs)
-        return [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
+        return [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs], None
 
 
 class TrainingStep:
@@ -37,6 +43,7 @@ class TrainingStep:
         orders: Sequence[list[int] | None],
         trainable: list[int],
         input_orders: Sequence[list[int] | None],
+        layouts: GradientLayouts,
     ) -> None:
         self.plan = plan
         self.inputs = [name_of(value) for value in plan.graph.inputs]
@@ -50,13 +57,26 @@ class TrainingStep:
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [
-            _StageRunner(plan, stage, number, input_orders) for number, stage in zip(range(len(stages))[::-1], stages)
+            _StageRunner(plan, stage, number, input_orders, layouts)
+            for number, stage in zip(range(len(stages))[::-1], stages)
         ]
 
-    def __call__(self, inputs: list[Any], views: dict[int, Callable[[list[Any]], Tensor]]) -> list[Any]:
-        """Outputs in `views` are made from other outputs, in time for the stages that read them, and are taken out."""
-        call = self.replay.remember(inputs)
-        values = _run_forward(self, inputs)
+    def __call__(
+        self, inputs: list[Any], views: dict[int, Callable[[list[Any]], Tensor]]
+    ) -> tuple[list[Any], Callable[[], None] | None]:
+        """Gives the outputs and, under a checkpoint, a function that the caller must call to save for backward.
+
+        Outputs in `views` are made from other outputs, in time for the stages that read them, and are taken out.
+        """
+        call, save = self.replay.remember(inputs), None
+        if (hook := internals.checkpoint_pack_hook()) is None:
+            values = _run_forward(self, inputs)
+        else:
+            with hidden_from_checkpoint():
+                values = _run_forward(self, inputs)
+            run_again = functools.partial(self._run_again, copy.copy(call))  # a copy, so as to make no cycle
+            call.checkpointed = CheckpointedCall(hook, [runner.stage for runner in self.stages], run_again)
+            save = functools.partial(call.checkpointed.save, values)
         if self.plan.saved is None:
             self.plan.saved = measure_saved(self.saved, values, inputs)
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
@@ -69,6 +89,7 @@ class TrainingStep:
                 *[inputs[index] for index in stage.inputs],
                 *[outputs[index] for index in stage.inner_outputs],
                 *[tokens[stage, receiver] for receiver in stage.sends],
+                *[inputs[index] for index in stage.holds],
             )
             for index, result in zip(stage.outputs, results):
                 outputs[index] = views.pop(index)(outputs) if index in views else result
@@ -76,19 +97,22 @@ class TrainingStep:
                 tokens[sender, stage] = token
         for name in self.watches:
             values[name].show(outputs)
-        return outputs
+        return outputs, save
+
+    def _run_again(self, call: ReplayedCall) -> dict[str, Any]:
+        with torch.no_grad(), hidden_from_checkpoint():
+            return call.run_again(self.plan, self.forward)
 
 
 def _run_forward(step: InferenceStep | TrainingStep, inputs: list[Any]) -> dict[str, Any]:
     values, grad_mode = dict(zip(step.inputs, inputs)), torch.is_grad_enabled()
-    internals.set_grad_mode(False)  # `torch.no_grad` costs as much as a small kernel
+    internals.set_grad_mode(False)  # `torch.no_grad` costs as much as a small kernel. On an error, Boundary resets it.
     try:
         PartialGraphExecutionState(step.plan, values).run(step.forward)
     except IndexError:  # a fused kernel met a bad index; torch's own operators say so in eager's words
         PartialGraphExecutionState(Plan(step.plan.graph), dict(zip(step.inputs, inputs))).run_to(step.outputs)
         raise
-    finally:
-        internals.set_grad_mode(grad_mode)
+    internals.set_grad_mode(grad_mode)
     return values
 
 
@@ -100,17 +124,22 @@ class Backward(torch.autograd.Function):
         ctx.runner, values, outputs, ctx.call = call
         stage = ctx.runner.stage
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*map(values.__getitem__, stage.saved))
-        ctx.others = {name: values[name] for name in (*stage.sizes, *stage.recordings)}
+        ctx.others = {name: values[name] for name in stage.sizes}
+        if ctx.call.checkpointed is None:
+            ctx.save_for_backward(*map(values.__getitem__, stage.saved))
+            for name in stage.recordings:
+                ctx.others[name] = values[name]
         return *[outputs[index] for index in stage.outputs], *[_token() for _ in stage.receives]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         runner, stage = ctx.runner, ctx.runner.stage
         values = {}
-        for name, dy in zip(stage.outputs.values(), gradients):
+        for (index, name), dy in zip(stage.outputs.items(), gradients):
             if dy is not None:
-                values[name] = dy.to_dense() if dy.is_sparse else dy.clone() if internals.is_lazy(dy) else dy
+                values[name] = dy = dy.to_dense() if dy.is_sparse else dy.clone() if internals.is_lazy(dy) else dy
+                if ctx.call is not None:
+                    ctx.call.strides[index] = dy.stride()
         for token in gradients[len(stage.outputs) :]:
             if token is not None:
                 values.update(token.carried)
@@ -122,6 +151,7 @@ class Backward(torch.autograd.Function):
             *map(values.get, stage.inputs.values()),
             *map(values.get, stage.inner_outputs.values()),
             *[_carry({name: values[name] for name in names if name in values}) for names in stage.sends.values()],
+            *[None] * len(stage.holds),
         )
 
 
@@ -141,43 +171,58 @@ def _carry(values: dict[str, Any]) -> Tensor | None:
 
 
 class _StageRunner:
-    def __init__(self, plan: Plan, stage: Stage, number: int, input_orders: Sequence[list[int] | None]) -> None:
-        self._input_orders = input_orders
+    def __init__(
+        self, plan: Plan, stage: Stage, number: int, input_orders: Sequence[list[int] | None], layouts: GradientLayouts
+    ) -> None:
         self.plan, self.stage, self.name = plan, stage, f"backward{number}"
+        self._input_orders, self._layouts = input_orders, layouts
+        self._matrices = [index for index in stage.inputs if len(input_orders[index] or ()) > 1]
         self._watches = watches_among(plan.values[name] for name in stage.sizes)
-        self._ranges: dict[tuple[Plan, tuple[str, ...]], Range] = {}
+        self._ranges: dict[tuple[Plan, tuple[str, ...], _Orders], Range] = {}
 
     def run(self, ctx: Any, values: dict[str, Any]) -> dict[str, Any]:
         """From the gradients that arrived to those that leave."""
-        stage, call, arrived = self.stage, ctx.call, tuple(values)
-        saved = ctx.saved_tensors  # raises if one was changed in place, or an earlier backward has freed them
+        stage, call, plan, arrived = self.stage, ctx.call, self.plan, tuple(values)
+        replays = torch.is_grad_enabled() or any(map(internals.is_batched, values.values()))
+        values.update(zip(stage.saved, ctx.saved_tensors))  # raises if one was changed in place, or has been freed
         if ctx.others is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if torch.is_grad_enabled() or any(map(internals.is_batched, values.values())):
-            plan, found = call.replay.plan, call.values()
-            values.update((name, found[name]) for name in (*stage.saved, *ctx.others))
-        else:
-            plan = self.plan
-            values.update(zip(stage.saved, saved), **ctx.others)
-        del saved
+        values.update(ctx.others)
+        if call.checkpointed and (stage.saved or stage.recordings):
+            values.update(call.checkpointed.take(stage))
+        if replays:
+            plan = call.replay.plan
+            values.update(call.values())
         for name in self._watches:
             values[name] = values[name].goes_direct()
             arrived += (name,) * values[name]
+        key = plan, arrived, self._orders_in_eager(call)
         if not internals.backward_retains_graph():
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
-            ctx.call, ctx.others = None, None if stage.recordings else ctx.others
-        if (plan, arrived) not in self._ranges:
-            self._ranges[plan, arrived] = self._specialise(plan, arrived)
-        PartialGraphExecutionState(plan, values, plan.yield_position + 1).run(self._ranges[plan, arrived])
+            ctx.call = ctx.others = None
+        if key not in self._ranges:
+            self._ranges[key] = self._specialise(*key, call.replay.activations if replays else ())
+        PartialGraphExecutionState(plan, values, plan.yield_position + 1).run(self._ranges[key])
         return values
 
-    def _specialise(self, plan: Plan, arrived: Sequence[str]) -> Range:
+    def _orders_in_eager(self, call: ReplayedCall) -> _Orders:
+        """Of the gradients that somebody may see, those that eager does not lay out as their inputs."""
+        seen = self._matrices
+        if internals.backward_is_complete():
+            seen = [index for index in seen if internals.has_visible_gradient(call.inputs[index])]
+        if not seen:
+            return ()
+        orders = self._layouts.orders(call.strides)
+        return tuple((i, tuple(orders[i])) for i in seen if i in orders and orders[i] != self._input_orders[i])
+
+    def _specialise(self, plan: Plan, arrived: Sequence[str], in_eager: _Orders, also_fed: Sequence[str]) -> Range:
         stage = self.stage
         closed = [route for name in self._watches for route in closed_routes(plan.values[name], name in arrived)]
-        feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings]
+        feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings, *also_fed]
         absent = [name for name in (*stage.arriving(), *closed) if name not in arrived]
+        orders = dict(enumerate(self._input_orders)) | {index: list(order) for index, order in in_eager}
         owned: dict[str, list[int] | None] = dict.fromkeys(stage.donates)
-        for index, name in stage.inputs.items():  # a gradient lies in memory as its input does
-            owned[name] = None if plan.values[name].meta.get("sparse") else self._input_orders[index]
+        for index, name in stage.inputs.items():
+            owned[name] = None if plan.values[name].meta.get("sparse") else orders[index]
         donated = [name for sender in stage.receives for name in sender.donates]
         return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned, donated=donated)

@@ -4,10 +4,8 @@ import onnx_ir as ir
 
 from graph_transformers.passes import remove_dead_nodes
 from ortmodule.folding.batch_norm import fold_batch_norm, fold_batch_norm_gradient
-from ortmodule.folding.products import fold_convolution, fold_product, recast_weights_in_backward
+from ortmodule.folding.products import fold_convolution, fold_product
 from ortmodule.graph.values import operator_of
-
-__all__ = ["fold_neighbours", "recast_weights_in_backward"]
 
 _FOLDS = {
     "MatMul": fold_product,

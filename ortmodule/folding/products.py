@@ -4,7 +4,6 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from ortmodule.capture.export import PARAMETER_PREFIX
 from ortmodule.folding.neighbours import added_to, only_user, replace, source_of
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import (
@@ -14,7 +13,6 @@ from ortmodule.graph.values import (
     device_of,
     dtype_of,
     inputs_of,
-    name_of,
     operator_of,
     rank_of,
     shape_of,
@@ -38,31 +36,17 @@ def fold_product(node: ir.Node, computed: Container[ir.Value]) -> ir.Node:
 
 def fold_convolution(node: ir.Node, _: Container[ir.Value]) -> ir.Node | None:
     operands, position = inputs_of(node), 1 if node.op_type == "Conv" else 2
-    weight, result = _uncast(operands[position]), node.outputs[0]
-    if node.op_type == "ConvWeightGrad":  # whose result has the type of the weight that it is given
-        result = _widened(result)
-        if result.dtype != weight.dtype:
-            return None
-    if weight is operands[position] or rank_of(weight) != 4:
+    weight, result = operands[position], node.outputs[0]
+    if rank_of(weight) != 4:
+        return None
+    if node.op_type != "ConvWeightGrad":
+        weight = _uncast(weight)
+    elif (result := _widened(result)) is not node.outputs[0]:  # of the weight it reads the shape and the result's type
+        weight = Builder(node.graph, before=node).full(result, 0)  # type: ignore[arg-type]
+    if weight is operands[position]:
         return None
     operands[position] = weight
     return replace(node, operator_of(node), operands, [result], **attributes_of(node))
-
-
-def recast_weights_in_backward(graph: ir.Graph) -> None:
-    """Where kernels cast a weight as they read it, have backward read the weight itself, so that no copy is saved."""
-    nodes = list(graph)
-    pause = next(index for index, node in enumerate(nodes) if node.op_type == "YieldOp")
-    forward = set(nodes[:pause])
-    copies: dict[ir.Value, ir.Value] = {}
-    for node in nodes[pause + 1 :]:
-        for index, value in enumerate(node.inputs):
-            if value is not None and value not in copies and value.producer() in forward:
-                weight = _uncast(value)
-                if weight is not value and rank_of(weight) > 1 and name_of(weight).startswith(PARAMETER_PREFIX):
-                    copies[value] = Builder(graph, before=node).cast(weight, dtype_of(value))
-            if value in copies:
-                node.replace_input_with(index, copies[value])
 
 
 def _untransposed(x: ir.Value) -> tuple[ir.Value, bool]:
@@ -83,7 +67,10 @@ def _uncast(x: ir.Value) -> ir.Value:
         *(n for t in x.consumers() if t.op_type == "Transpose" for n in t.outputs[0].consumers()),
     ]
     suits = rank_of(x) == 1 or all(reader.op_type in _CASTING_READERS for reader in readers)
-    return source if source.is_graph_input() and suits and len(readers) <= _MOST_READERS else x
+    is_saved = x.is_graph_output() or any(
+        reader.outputs[0].is_graph_output() for reader in readers if reader.op_type == "Transpose"
+    )
+    return source if source.is_graph_input() and suits and not is_saved and len(readers) <= _MOST_READERS else x
 
 
 def _widened(result: ir.Value) -> ir.Value:

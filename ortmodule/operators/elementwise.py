@@ -26,7 +26,7 @@ from ortmodule.graph.values import (
     inputs_of,
     rank_of,
 )
-from ortmodule.operators.table import aten, gradient, kernel, no_gradient, translation
+from ortmodule.operators.table import PIECEWISE_LINEAR, aten, gradient, kernel, no_gradient, translation
 
 # Translations
 
@@ -164,7 +164,9 @@ def _hardtanh(g: Builder, out: Type, x: ir.Value, low: Any, high: Any) -> ir.Val
     if out.dtype not in FLOATS:
         return None
     low, high = g.cast(low, out.dtype), g.cast(high, out.dtype)
-    return g.Where(g.LessOrEqual(x, low), low, g.Where(g.GreaterOrEqual(x, high), high, x))
+    y = g.Where(g.LessOrEqual(x, low), low, g.Where(g.GreaterOrEqual(x, high), high, x))
+    y.producer().metadata_props[PIECEWISE_LINEAR] = ""  # type: ignore[union-attr]
+    return y
 
 
 @translation(aten.isnan.default)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ortmodule.capture import internals
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import HOST, INT64, Type, attributes_of, type_of
+from ortmodule.graph.values import HOST, INT64, TORCH_DTYPES, Type, attributes_of, dtype_of, inputs_of, type_of
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
 from ortmodule.skipping.shortcuts import fork
@@ -67,6 +67,9 @@ def _gradient(g: Builder, node: ir.Node, dloss: ir.Value, *_: None) -> list[ir.V
     routes = {tuple(index for index in trainable if index < 3): dloss}
     if watch is not None:
         routes = dict(zip([*routes, (_LOGITS,)], fork(g, dloss, watch)))
+    x, weight = inputs_of(node)[:2]
+    with g.right_after(node.outputs[0]):  # as in eager, backward reads autocast's copy of the weight
+        operands[1] = g.cast(weight, dtype_of(x))
     loan = None
     if (logits := operands[_LOGITS]) is not None:
         with g.right_after(node.outputs[0]):
@@ -89,7 +92,10 @@ def _bind_gradient(node: ir.Node) -> Call:
         return [cross_entropy.reference(operands if _LOGITS in of else operands._replace(logits=None), options)]
 
     def differentiable_projected_loss_grad(dloss: Tensor, *inputs: Any) -> Any:
-        _, recording = Recording.run(call, inputs[-_OPERANDS:], of, detach=not torch.is_grad_enabled())
+        operands = list(inputs[-_OPERANDS:])
+        for index, result in zip(of, node.outputs):
+            operands[index] = operands[index].to(TORCH_DTYPES[dtype_of(result)])
+        _, recording = Recording.run(call, operands, of, detach=not torch.is_grad_enabled())
         return recording.gradients([dloss])
 
     return Call(differentiable_projected_loss_grad, _GRADIENT_INPUTS)
@@ -99,6 +105,7 @@ def _bind_gradient(node: ir.Node) -> Call:
 def _bind_fast_gradient(node: ir.Node) -> Call:
     options, of, tally = _options(node, node.inputs[-1]), node.attributes["of"].as_ints(), tally_of(node)
     wanted = [index in of for index in range(3)]
+    weight_dtype = TORCH_DTYPES[dtype_of(node.outputs[of.index(1)])] if wanted[1] else None
 
     def projected_loss_grad(dloss: Tensor, rows: Tensor, statistics: Tensor, loan: Any, *inputs: Any) -> Any:
         operands, own = Operands(*inputs), options
@@ -108,7 +115,7 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         if _LOGITS in of:
             return cross_entropy.logits_gradient(dloss, rows, statistics, operands, own, inputs[_LOGITS].dtype)
         tally.add(len(operands.x), len(rows), operands.weight.numel() * sum(wanted[:2]))
-        gradients = cross_entropy.backward(dloss, rows, statistics, operands, own, wanted)
+        gradients = cross_entropy.backward(dloss, rows, statistics, operands, own, wanted, weight_dtype)
         return gradients if len(of) > 1 else gradients[0]
 
     return Call(projected_loss_grad, _GRADIENT_INPUTS)

@@ -26,6 +26,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 
+# On an activation and on the Where of its gradient, with one number: eager's second derivative is zeros, and not None.
+PIECEWISE_LINEAR = "piecewise_linear"
+
 
 class Wants(enum.Enum):
     """The form in which a kernel takes an input. It is read from the parameter's annotation."""

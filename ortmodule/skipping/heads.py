@@ -81,6 +81,8 @@ def _trace_logits(head: _Head, value: ir.Value) -> bool:
         operator, inputs, is_last = operator_of(node), inputs_of(node), axis == rank_of(value) - 1
         if operator == "MatMul":
             head.options |= {"scale": factor, "cap": cap}
+            if head.bias is not None and head.bias.dtype != value.dtype:
+                head.options["wide_bias"] = 1
             return is_last and rank_of(inputs[1]) == 2
         if operator in ("Mul", "Add") and rank_of(inputs[0]) < rank_of(inputs[1]):
             inputs.reverse()

@@ -146,7 +146,7 @@ def test_second_derivatives_of_pooling_and_convolution():
 
 
 @pytest.mark.parametrize(("build", "shape"), [(siblings, (4, 30, 24)), (residual_network, (8, 3, 32, 32))])
-def test_autocast_makes_no_copy_of_a_weight_and_is_as_exact_as_eager(build, shape):
+def test_autocast_rounds_no_weight_gradient_and_is_as_exact_as_eager(build, shape):
     def gradients(net, autocast):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             y = net(x)
@@ -157,11 +157,8 @@ def test_autocast_makes_no_copy_of_a_weight_and_is_as_exact_as_eager(build, shap
     exact, eager = (gradients(copy.deepcopy(model), autocast) for autocast in (False, True))
     wrapper = ortmodule.ORTModule(model)
     assert (gradients(wrapper, True) - exact).norm() < 1.5 * (eager - exact).norm()
-    kernels = [node for node in lowered(wrapper) if node.op_type in ("Product", "Conv", "ConvInputGrad")]
-    weights = {value.name for node in kernels for value in node.inputs if value and value.name.endswith(".weight")}
-    assert len(weights) == 4
-    readers = {node.op_type for node in lowered(wrapper) for value in node.inputs if value and value.name in weights}
-    assert readers <= {"Product", "Conv", "ConvInputGrad", "ConvWeightGrad"}
+    made = [node.outputs[0] for node in lowered(wrapper) if node.op_type in ("Product", "ConvWeightGrad")]
+    assert sum(value.dtype.name == "FLOAT" for value in made) == 4
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -58,6 +58,18 @@ def test_layout_of_the_training_graph(saved, stage):
     assert aten.domain == "org.pytorch.aten" and onnx.helper.get_node_attr_value(aten, "operator") == b"lgamma"
 
 
+@pytest.mark.parametrize("results", [lambda m, x: x.split(3, 1), lambda m, x: (y := m.body(x), y.T, x[0])])
+def test_results_that_are_views_are_saved_and_count_as_training(tmp_path, results):
+    model, x = Program(results), torch.randn(4, 6, requires_grad=True)
+    found = ORTModule(model, save_onnx=True, onnx_prefix="net", save_onnx_path=tmp_path)(x)
+    assert {path.stem.rpartition("_")[2] for path in tmp_path.iterdir()} == {"training"}
+    given = {f"_original_module.{name}": value.numpy() for name, value in model.state_dict().items()}
+    for stage in ("torch_exported", "post_processed"):
+        session = onnxruntime.InferenceSession(tmp_path / f"net_{stage}_training.onnx")
+        outputs = session.run(None, {v.name: given.get(v.name, x.detach().numpy()) for v in session.get_inputs()})
+        torch.testing.assert_close(list(map(torch.from_numpy, outputs)), list(found))
+
+
 def test_forward_graph_means_the_same_to_onnxruntime(tmp_path):
     class Standard(nn.Module):
         def __init__(self):

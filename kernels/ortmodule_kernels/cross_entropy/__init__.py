@@ -51,13 +51,19 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tenso
 
 
 def backward(
-    dloss: Tensor, rows: Tensor, statistics: Tensor, operands: Operands, options: Options, wanted: list[bool]
+    dloss: Tensor,
+    rows: Tensor,
+    statistics: Tensor,
+    operands: Operands,
+    options: Options,
+    wanted: list[bool],
+    dweight_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """The gradients of `x`, `weight` and `bias`, as far as they are `wanted`."""
     problem, (x, weight, bias, *_) = _Problem(operands, options, rows), operands
     dx = dweight = dbias = None
     if wanted[1]:
-        dweight = buffers.empty(weight.shape, weight.dtype, weight.device)
+        dweight = buffers.empty(weight.shape, dweight_dtype or weight.dtype, weight.device)
     if wanted[2] and bias is not None:
         dbias = bias.new_zeros(bias.shape)
     for classes, dz, column_sums in problem.gradients(dloss, statistics, x.dtype, through_cap=True):
@@ -128,6 +134,8 @@ class _Problem:
             classes = slice(start, start + self.step)
             if logits is not None:
                 z = self.take(logits[:, classes])
+            elif bias is not None and self.options.wide_bias:
+                z = matmul(self.x, weight[classes], transpose_b=True, dtype=self.x.dtype) + bias[classes]
             else:
                 own_bias = None if bias is None else bias[classes]
                 z = matmul(self.x, weight[classes], own_bias, transpose_b=True, dtype=self.x.dtype)

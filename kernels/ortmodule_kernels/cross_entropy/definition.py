@@ -16,6 +16,7 @@ class Options:
     smoothing: float = 0.0
     scale: float = 1.0
     cap: float = 0.0
+    wide_bias: bool = False  # it is added in float32, to a product of 16 bits
     has_logits: bool = False
     skips_rows: bool = True
 
@@ -32,8 +33,9 @@ class Operands(NamedTuple):
 def reference(operands: Operands, options: Options) -> Tensor:
     x, weight, bias, labels, class_weights, logits = operands
     if logits is None:
-        logits = torch.nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        logits = logits.float() * options.scale
+        inner_bias = None if bias is None or options.wide_bias else bias.to(x.dtype)
+        logits = torch.nn.functional.linear(x, weight.to(x.dtype), inner_bias).float()
+        logits = (logits + bias if bias is not None and options.wide_bias else logits) * options.scale
         logits = options.cap * logits.tanh() if options.cap else logits
     return torch.nn.functional.cross_entropy(
         logits.float(),

@@ -1,0 +1,80 @@
+"""How the gradients of a graph's inputs lie in memory in eager. That follows from each operator's backward, and from
+how the gradients of the results lie, so Dynamo's graph is run forward and backward on fake tensors to find out.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+from ortmodule.capture.symbols import SYMBOLIC, memory_order
+from ortmodule.executor.boundary import Boundary, Output
+
+
+class _Layout(NamedTuple):
+    order: tuple[int, ...]
+    repeated: tuple[bool, ...]  # for each axis, whether its stride is 0
+
+    @classmethod
+    def of(cls, strides: Sequence[int]) -> "_Layout":
+        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+        return cls(tuple(order), tuple(not stride for stride in strides))
+
+    def like(self, y: Tensor) -> Tensor:
+        shape = [1 if repeated else size for size, repeated in zip(y.shape, self.repeated)]
+        return torch.empty_permuted(shape, self.order, dtype=y.dtype, device=y.device).expand(y.shape)
+
+
+class GradientLayouts:
+    def __init__(self, module: fx.GraphModule, arguments: Sequence[Any], boundary: Boundary) -> None:
+        self._module, self._boundary = module, boundary
+        self._makers = list(map(_maker_of, arguments))
+        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        self._autocasts = {device: torch.get_autocast_dtype(device) for device in devices}
+        self._known: dict[Any, dict[int, list[int]]] = {}
+
+    def orders(self, strides: Mapping[int, Sequence[int]]) -> dict[int, list[int]]:
+        """From the strides of the gradients that have arrived, by output, to an order of axes by input."""
+        arrived = frozenset((index, _Layout.of(found)) for index, found in strides.items())
+        if arrived not in self._known:
+            with ThreadPoolExecutor(1) as pool:  # a new thread has none of this one's modes and hooks
+                search = pool.submit(self._find, dict(arrived))
+            self._known[arrived] = {} if search.exception() else search.result()  # a backward may need real data
+        return self._known[arrived]
+
+    def _find(self, arrived: Mapping[int, _Layout]) -> dict[int, list[int]]:
+        boundary = self._boundary
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
+            arguments = [make() for make in self._makers]
+            written = {update.position for update in boundary.updates}
+            with contextlib.ExitStack() as stack:
+                for device, dtype in self._autocasts.items():
+                    stack.enter_context(torch.autocast(device, dtype))
+                results = self._module.forward(*(x.clone() if i in written else x for i, x in enumerate(arguments)))
+            ends = [(y, result) for y, result in zip(results, boundary.results) if _requires_grad(y)]
+            given = {y: arrived[r.index].like(y) for y, r in ends if type(r) is Output and r.index in arrived}
+            given = given or {y: y.new_empty(y.shape) for y, _ in ends}  # the results are views of what arrived
+            inputs = {index: x for index, at in enumerate(boundary.positions) if _requires_grad(x := arguments[at])}
+            found = torch.autograd.grad([*given], [*inputs.values()], [*given.values()], allow_unused=True)
+        return {index: memory_order(dx) for index, dx in zip(inputs, found) if dx is not None and not dx.is_sparse}
+
+
+def _requires_grad(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _maker_of(x: Any) -> Callable[[], Any]:
+    """Makes the like of an argument, and does not hold it."""
+    if not isinstance(x, Tensor):
+        number = x.node.hint if isinstance(x, SYMBOLIC) else x
+        return lambda: number
+    if x.is_cpu and x.dtype == torch.float64 and not (x.dim() or x.requires_grad):  # a Python float, which is read
+        with unset_fake_temporarily():
+            return functools.partial(torch.tensor, x.item(), dtype=x.dtype)
+    options = {"dtype": x.dtype, "device": x.device, "requires_grad": x.requires_grad}
+    return functools.partial(torch.empty_strided, x.shape, x.stride(), **options)  # type: ignore[arg-type]
