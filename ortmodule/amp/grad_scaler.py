@@ -14,6 +14,18 @@ class GradScaler(torch.amp.GradScaler):
     Everything else is inherited, so the decisions and the `state_dict` are torch's own.
     """
 
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        """Spelled out, so that the defaults do not change with torch's version."""
+        super().__init__(device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:

@@ -22,7 +22,7 @@ class CarriedScale:
     def __init__(self) -> None:
         self.scale: Tensor | None = None  # None for plain gradients; never changed in place
         self.norm: Tensor | None = None  # the unscaled one, from when it is taken until more gradients arrive
-        self._is_cleared = False
+        self._is_cleared = True  # no backward has been seen since, so there is nothing to convert
         self._watched: dict[int, tuple[Tensor, RemovableHandle]] = {}
         weakref.finalize(self, _unhook, self._watched)
         _INSTANCES.add(self)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -165,7 +165,7 @@ class FP16_Optimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # In pickles of version 0.1.0, the masters stand in the inner optimizer's groups.
-        masters.put_back(self.optimizer, dict(vars(self).pop("_halves", ())))
+        masters.put_back(self.optimizer, vars(self).pop("_halves", []))
         masters.forget_unused_masters(self)
         self._attach()
 
@@ -201,34 +201,36 @@ class FP16_Optimizer(Optimizer):
 
     def _step_in_stages(self, factor: Tensor) -> None:
         """Any optimizer can work on float32 gradients of the masters. They live only for the step."""
-        scaled = {parameter: gradient for parameter in parameters_of(self) if (gradient := parameter.grad) is not None}
-        with masters.masters_in_place(self.optimizer, lambda half: half in scaled or half in self.state) as halves:
-            pairs = list(halves), list(halves.values())
-            multi_tensor.adopt(*pairs)  # a stale master must not undo a loaded checkpoint or a clamped weight
-            stepped = {x: scaled[halves.get(x, x)] for x in parameters_of(self) if halves.get(x, x) in scaled}
+        parameters, state = parameters_of(self), self.state
+        with masters.masters_in_place(self.optimizer, lambda half: half.grad is not None or half in state) as pairs:
+            wide, halves = [master for master, _ in pairs], [half for _, half in pairs]
+            multi_tensor.adopt(wide, halves)  # a stale master must not undo a loaded checkpoint or a clamped weight
 
             def copy_back(*_: Any) -> None:
                 if halves:
-                    torch.ops.aten._foreach_copy_(pairs[1], pairs[0])
+                    torch.ops.aten._foreach_copy_(halves, wide)
 
-            with _unscaled(stepped, factor, halves), _before_post_hooks(self.optimizer, copy_back):
+            with _unscaled(parameters, parameters_of(self), factor), _before_post_hooks(self.optimizer, copy_back):
                 self.optimizer.step()
             copy_back()
-        for parameter in scaled:
-            self.state.setdefault(parameter, {})  # a distributed checkpoint wants a state for all, or for none
+        for parameter in parameters:
+            if parameter.dtype not in HALVES and parameter.grad is not None:
+                self.state.setdefault(parameter, {})  # a distributed checkpoint wants a state for all, or for none
 
 
 @contextlib.contextmanager
-def _unscaled(gradients: dict[Tensor, Tensor], factor: Tensor, halves: Container[Tensor]) -> Iterator[None]:
-    dense = {weight: _empty_like(weight) for weight, gradient in gradients.items() if not gradient.is_sparse}
-    multi_tensor.scale([gradients[weight] for weight in dense], list(dense.values()), factor)
+def _unscaled(parameters: list[Tensor], weights: list[Tensor], factor: Tensor) -> Iterator[None]:
+    """Meanwhile each weight has its parameter's gradient, times `factor`. One that needs no master is its own."""
+    rows = [(weight, gradient, p) for weight, p in zip(weights, parameters) if (gradient := p.grad) is not None]
     try:
-        for weight, gradient in gradients.items():
-            weight.grad = gradient.to(weight.dtype) * factor if gradient.is_sparse else dense[weight]
+        for weight, gradient, _ in rows:
+            weight.grad = gradient.to(weight.dtype) * factor if gradient.is_sparse else _empty_like(weight)
+        dense = [row for row in rows if not row[1].is_sparse]
+        multi_tensor.scale([gradient for _, gradient, _ in dense], [weight.grad for weight, _, _ in dense], factor)  # type: ignore[misc]
         yield
     finally:
-        for weight, gradient in gradients.items():
-            weight.grad = None if weight in halves else gradient
+        for _, gradient, parameter in rows:
+            parameter.grad = gradient
 
 
 @contextlib.contextmanager

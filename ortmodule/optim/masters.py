@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 HALVES = (torch.float16, torch.bfloat16)
 MASTER = "master_weight"
 
+Pairs = list[tuple[Tensor, Tensor]]  # each master with its 16-bit parameter
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -31,29 +33,31 @@ def set_master(half: Tensor, state: dict[str, Any], value: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def masters_in_place(optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> Iterator[dict[Tensor, Tensor]]:
-    """Meanwhile `optimizer` is one of float32 parameters. Gives the 16-bit parameter of each master."""
-    halves = {}
+def masters_in_place(optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> Iterator[Pairs]:
+    """Meanwhile `optimizer` is one of float32 parameters."""
+    pairs: Pairs = []
     try:
         for group in optimizer.param_groups:
             for index, half in enumerate(group["params"]):
                 if half.dtype in HALVES and is_wanted(half):
-                    master = master_of(half, optimizer.state[half]).requires_grad_(half.requires_grad)
-                    halves[master], group["params"][index] = half, master
-                    optimizer.state[master] = optimizer.state.pop(half)
-                    del optimizer.state[master][MASTER]
-        yield halves
+                    state = optimizer.state.pop(half, {})
+                    master = group["params"][index] = master_of(half, state).requires_grad_(half.requires_grad)
+                    del state[MASTER]
+                    optimizer.state[master] = state
+                    pairs.append((master, half))
+        yield pairs
     finally:
-        put_back(optimizer, halves)
+        put_back(optimizer, pairs)
 
 
-def put_back(optimizer: Optimizer, halves: dict[Tensor, Tensor]) -> None:
+def put_back(optimizer: Optimizer, pairs: Pairs) -> None:
+    halves = {id(master): half for master, half in pairs}  # an `id` is quicker to look up than a tensor
     for group in optimizer.param_groups:
-        group["params"][:] = map(halves.get, group["params"], group["params"])
-    for master, half in halves.items():
-        master.grad = None
-        optimizer.state[half] = optimizer.state.pop(master, {})
-        optimizer.state[half].setdefault(MASTER, master.requires_grad_(False))
+        group["params"][:] = map(halves.get, map(id, group["params"]), group["params"])
+    for master, half in pairs:
+        master.grad, master.requires_grad = None, False
+        state = optimizer.state[half] = optimizer.state.pop(master, {})
+        state.setdefault(MASTER, master)
 
 
 def forget_unused_masters(optimizer: Optimizer) -> None:
@@ -74,9 +78,9 @@ def _load(reference: Callable[[], Any], state_dict: dict[str, Any]) -> None:
     # An earlier `state_dict()` shares these dicts, and must keep its masters.
     optimizer.state.update({p: dict(optimizer.state[p]) for p in parameters_of(optimizer) if p in optimizer.state})
     try:
-        with masters_in_place(optimizer, lambda half: True) as halves:
+        with masters_in_place(optimizer, lambda half: True) as pairs:
             type(optimizer).load_state_dict(optimizer, state_dict)
-            for master, half in halves.items():
+            for master, half in pairs:
                 if MASTER in (state := optimizer.state.get(master, {})):
                     set_master(half, state, state[MASTER])
     finally:

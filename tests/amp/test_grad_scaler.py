@@ -66,6 +66,7 @@ def test_sparse_gradients_are_unscaled_and_float16_ones_refused():
     table, scaler = nn.Embedding(4, 2, sparse=True), GradScaler("cpu")
     scaler.scale(table(torch.tensor([1])).sum()).backward()
     scaler.unscale_(torch.optim.SGD(table.parameters()))
+    scaler.update()  # it knows optimizers by `id`, which the next one may get again
     assert table.weight.grad.to_dense().sum() == 2
     half = nn.Parameter(torch.ones(2).half())
     half.grad = torch.ones(2).half()

@@ -165,7 +165,7 @@ def test_gradients_count_once_whichever_backward_made_them(actions, moved, spars
 
 def test_zeros_stay_zeros_under_a_scale_that_float16_cannot_hold():
     weight, optimizer = descending(init_scale=2**20)
-    weight.grad = torch.zeros_like(weight)
+    (weight.sum() * 0).backward()
     optimizer.backward(weight.float().sum() / 2**10)
     optimizer.step()
     assert weight.tolist() == [-(2**-10)] * 2

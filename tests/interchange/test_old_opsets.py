@@ -100,6 +100,7 @@ FIRST_OPSETS = {
     "y = Relu <consumed_inputs = [0]> (x)": (1, X.relu()),
     'i = Cast <to = "INT32"> (x) y = Cast <to = "FLOAT"> (i)': (5, X.trunc()),
     "y = Reshape <shape = [0, -1]> (x)": (4, X.flatten(1)),
+    "y = Upsample <height_scale = 2.0, width_scale = 1.0> (x)": (6, X.repeat_interleave(2, 2)),
     "y = Concat(x, x)": (3, torch.cat([X, X], 1)),
     "z, mask = Dropout(x) y = Mul(z, mask)": (9, X),
     "z, y = Dropout(x)": (9, torch.ones(SHAPE)),

@@ -122,10 +122,17 @@ def pad(
 
 
 @define("Upsample", "Resize", kind=Kind.GROWING, before=11)
-def resize(x: Tensor, scales: list[float], *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Tensor:
+def resize(
+    x: Tensor,
+    scales: list[float] | None = None,
+    *,
+    mode: Literal["nearest", "linear", "bilinear"] = "nearest",
+    height_scale: float = 1.0,
+    width_scale: float = 1.0,
+) -> Tensor:
     return resampling.resize(
         x,
-        scales=scales,
+        scales=scales or [1.0, 1.0, height_scale, width_scale],
         mode="nearest" if mode == "nearest" else "linear",
         coordinate_transformation_mode="asymmetric",
         nearest_mode="floor",
