@@ -23,6 +23,7 @@ unobserved = Audit.paused
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 set_grad_mode = torch._C._set_grad_enabled
+without_modes = torch.utils._python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch._C._autograd._profiler_enabled
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph

@@ -5,20 +5,25 @@ values. So every call saves one token and nothing else. The token of the second 
 whose they are. If they are another graph's, the call computes its own.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ortmodule.capture import internals
 from ortmodule.executor.stages import Stage
 
 _TOKEN_SHAPE = (0, 1, 0, 1, 0)  # like no other tensor's, so that the checkpoint would notice a wrong pair
 
 
-def hidden_from_checkpoint() -> torch.autograd.graph.saved_tensors_hooks:
-    """What ATen nodes save stays in their recordings, which come with the token."""
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+@contextlib.contextmanager
+def hidden_from_checkpoint() -> Iterator[None]:
+    """What ATen nodes save stays in their recordings, which come with the token. A selective checkpoint pairs
+    operators by order too, so its mode sees none."""
+    with internals.without_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield
 
 
 class _Save(torch.autograd.Function):

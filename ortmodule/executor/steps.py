@@ -68,15 +68,17 @@ class TrainingStep:
 
         Outputs in `views` are made from other outputs, in time for the stages that read them, and are taken out.
         """
-        call, save = self.replay.remember(inputs), None
+        call = self.replay.remember(inputs)
         if (hook := internals.checkpoint_pack_hook()) is None:
+            return self._join_autograd(call, _run_forward(self, inputs), views), None
+        run_again = functools.partial(self._run_again, copy.copy(call))  # a copy, so as to make no cycle
+        call.checkpointed = CheckpointedCall(hook, [runner.stage for runner in self.stages], run_again)
+        with hidden_from_checkpoint():
             values = _run_forward(self, inputs)
-        else:
-            with hidden_from_checkpoint():
-                values = _run_forward(self, inputs)
-            run_again = functools.partial(self._run_again, copy.copy(call))  # a copy, so as to make no cycle
-            call.checkpointed = CheckpointedCall(hook, [runner.stage for runner in self.stages], run_again)
-            save = functools.partial(call.checkpointed.save, values)
+            return self._join_autograd(call, values, views), functools.partial(call.checkpointed.save, values)
+
+    def _join_autograd(self, call: ReplayedCall, values: dict[str, Any], views: dict[int, Any]) -> list[Any]:
+        inputs = call.inputs
         if self.plan.saved is None:
             self.plan.saved = measure_saved(self.saved, values, inputs)
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
@@ -97,7 +99,7 @@ class TrainingStep:
                 tokens[sender, stage] = token
         for name in self.watches:
             values[name].show(outputs)
-        return outputs, save
+        return outputs
 
     def _run_again(self, call: ReplayedCall) -> dict[str, Any]:
         with torch.no_grad(), hidden_from_checkpoint():

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ortmodule import ORTModule, explain
 from ortmodule.executor import steps
@@ -41,9 +41,14 @@ def with_a_break(x):
     return x.sin()
 
 
+def keeping_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default, torch.ops.aten.addmm.default])
+
+
 AROUND = {
     "plain": recomputed,
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "selective": functools.partial(recomputed, context_fn=keeping_products),
     "nested": lambda net, x: recomputed(lambda x: recomputed(net, x.cos()).sin(), x),
     "twice": lambda net, x: recomputed(lambda x: net(net(x).tanh()), x),
 }
@@ -57,7 +62,8 @@ def test_checkpoint_at_two_sizes_before_one_backward(wrap, around, middle):
         for _ in range(2):
             inputs = [randn(rows, 64).requires_grad_() for rows in (1024, 100)]
             loss = probe_loss([AROUND[around](net, x) for x in inputs])
-            loss.backward(retain_graph=True)
+            if around != "selective":  # which allows one backward only
+                loss.backward(retain_graph=True)
             loss.backward()
             yield [x.grad for x in inputs]
 
