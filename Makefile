@@ -1,8 +1,10 @@
 # Each target that needs packages sets up .venv first. PYTHON is the interpreter that .venv is made from.
 PYTHON ?= python3
 BIN := .venv/bin
+CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/skipping/test_*_kernels.py tests/fusion/test_layers.py \
+	-k "not triton and not flash"
 
-.PHONY: model-table demo test lint sweep operators benchmark gpu-check test-oldest
+.PHONY: model-table demo test lint sweep sanitize operators benchmark gpu-check test-oldest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -17,6 +19,13 @@ lint: .venv/dev.done
 
 sweep: .venv/dev.done
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -m sweep $(ARGS)
+
+# Python is not built with the sanitizer, so its library is preloaded, and libstdc++ for it to find the `throw` in.
+# A report ends the process, and would be lost if pytest captured the file descriptors.
+sanitize: .venv/dev.done
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	CXX="env -u LD_PRELOAD g++ -fsanitize=address -g1" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	PYTHONMALLOC=malloc OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --capture=sys $(or $(ARGS),$(CPP_TESTS))
 
 operators: .venv/dev.done
 	$(BIN)/python scripts/conformance.py --table docs/operators.md $(ARGS)

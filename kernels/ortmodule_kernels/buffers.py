@@ -7,6 +7,7 @@ only when that storage dies. Like one from `torch.from_numpy`, the storage canno
 
 import bisect
 import contextlib
+import ctypes
 import functools
 import math
 import mmap
@@ -174,6 +175,8 @@ def _reserve() -> Arena | None:
     try:
         import resource
 
+        if hasattr(ctypes.CDLL(None), "__asan_init"):  # AddressSanitizer guards only what malloc gives
+            return None
         overcommit = Path("/proc/sys/vm/overcommit_memory")
         limits = {resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
         if limits != {resource.RLIM_INFINITY} or (overcommit.exists() and overcommit.read_text().strip() == "2"):

@@ -131,9 +131,17 @@ SIMD_INLINE vfloat round_to_f16(vfloat x) { return from_f16_bits(to_f16_bits(x))
 
 // ---- Loads and stores. Any alignment. With `count` (0 to LANES) the other lanes load as zero and are not touched. ----
 
+// AddressSanitizer does not see a masked move, so it gets a plain read of each end.
+SIMD_INLINE void show_to_sanitizer(const void* p, int bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  if (bytes) (void)(((const volatile u8*)p)[0] + ((const volatile u8*)p)[bytes - 1]);
+#endif
+}
+
 SIMD_INLINE vfloat load(const float* p, int count = LANES) {
   vfloat x = {};
   if (__builtin_constant_p(count) && count == LANES) return __builtin_memcpy(&x, p, sizeof x), x;
+  show_to_sanitizer(p, 4 * count);
 #if SIMD_AVX512
   return __builtin_ia32_loadups512_mask(p, x, (1u << count) - 1);
 #elif SIMD_AVX2
@@ -153,6 +161,7 @@ SIMD_INLINE vfloat in_register(vfloat x) {
 
 SIMD_INLINE void store(float* p, vfloat x, int count = LANES) {
   if (__builtin_constant_p(count) && count == LANES) return (void)__builtin_memcpy(p, &x, sizeof x);
+  show_to_sanitizer(p, 4 * count);
 #if SIMD_AVX512
   __builtin_ia32_storeups512_mask(p, x, (1u << count) - 1);
 #elif SIMD_AVX2
@@ -166,6 +175,7 @@ SIMD_INLINE vuint load_halves(const void* p, int count) {
   vshort x = {};
 #if SIMD_AVX512
   if (!__builtin_constant_p(count)) {
+    show_to_sanitizer(p, 2 * count);
     asm("vmovdqu16 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const char(*)[sizeof x])p), "Yk"((u16)((1u << count) - 1)));
     return widen(x);
   }
@@ -178,6 +188,7 @@ SIMD_INLINE void store_halves(void* p, vuint bits, int count) {
   vshort x = narrow(bits);
 #if SIMD_AVX512
   if (!__builtin_constant_p(count)) {
+    show_to_sanitizer(p, 2 * count);
     asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*(char(*)[sizeof x])p) : "v"(x), "Yk"((u16)((1u << count) - 1)));
     return;
   }
