@@ -45,6 +45,7 @@ class Alias:
         self.root: Alias = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
         self.is_data: bool = parent.is_data if parent else False  # from `.data`, so with a version counter of its own
+        self.overlaps: bool = parent.overlaps if parent else False  # it, or a parent, shows some memory twice
         self.has_recorded_write = False
         self.has_counted_write = False  # one that eager's version counter sees
 
@@ -61,6 +62,8 @@ class Alias:
 
     def write(self, recorder: Recorder, new: ir.Value, recorded: bool) -> None:
         """`recorded` says whether autograd sees the write."""
+        if self.overlaps:
+            raise NotImplementedError("a write to a tensor whose elements share memory")
         if not recorded:
             new = recorder.overwrite(self.read(recorder), new)
         if self.parent and self.view:
@@ -69,7 +72,10 @@ class Alias:
         else:
             self.version += 1
             self.has_recorded_write |= recorded and new in recorder.differentiable
-        self.value, self.version = new, self.root.version
+        self.value = new
+        # A view stays stale: from here on, eager takes its gradient through the root, where the root's hooks see it.
+        if self.view and self.view.detaches:
+            self.version = self.root.version
 
 
 def _take(recorder: Recorder, view: View, parent: ir.Value, types: list[Type]) -> ir.Value:
@@ -83,6 +89,11 @@ def _scatter(recorder: Recorder, view: View, parent: ir.Value, new: ir.Value) ->
         raise NotImplementedError(f"a write through {internals.name_of(view.op)[0]}, which changes the dtype")
     if view.op in RESHAPES:
         return recorder.derived(g.reshape(new, whole.shape), [new])
+    if view.op in (aten.t.default, aten.transpose.int):  # each undoes itself
+        return _take(recorder, view, new, [whole])
+    if view.op is aten.permute.default:
+        axes = [axis % len(whole.shape) for axis in view.arguments[0]]
+        return recorder.record(view.op, [new, [axes.index(axis) for axis in range(len(axes))]], [whole])[0]
     if view.op in _SCATTERS:
         return recorder.record(_SCATTERS[view.op], [parent, new, *view.arguments], [whole])[0]
     # Any other view says where its elements lie when it is applied to their numbers.

@@ -165,7 +165,7 @@ class _Outputs:
                 continue
             alias = self.tracer.alias_of(x)
             has_gradient = alias.read(self.recorder) in self.recorder.differentiable
-            shared = sharers[alias.root] > 1 or alias.root in self.sources
+            shared = sharers[alias.root] > 1 or alias.root in self.sources or alias.overlaps
             rebuilt_detached = shared and any(view.detaches for view in alias.path())
             if (has_gradient and rebuilt_detached) or (example.requires_grad and not has_gradient and not alias.view):
                 raise Uncapturable("a result's gradient takes a way that the graph does not show")

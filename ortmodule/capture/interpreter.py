@@ -196,6 +196,7 @@ def fake_like(example: Tensor) -> Tensor:
 @contextlib.contextmanager
 def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
     """Fake tensors (by default Dynamo's), no autograd, and the caller's autocast; all undone afterwards."""
+    symbols = Symbols(is_guarded=fake_mode is None)
     fake_mode = fake_mode or torch._guards.TracingContext.get().fake_mode
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
@@ -206,7 +207,7 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
             enable_python_dispatcher(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
         ):
-            yield Symbols()
+            yield symbols
     finally:
         while torch._C._functorch.get_dynamic_layer_stack_depth() > transforms:
             torch._C._functorch._vmap_decrement_nesting()  # the other transforms are refused before they begin

@@ -31,7 +31,10 @@ def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx
     except RuntimeError as error:
         if "inplace operation" not in str(error):
             raise
-        raise FailsInBackward("forward changes a tensor in place that backward needs") from None
+        # What a checkpoint seems to save, eager computes again, so it may well run.
+        recomputes = any(str(node.target) == "tag_activation_checkpoint" for node in module.graph.nodes)
+        kind = Uncapturable if recomputes else FailsInBackward
+        raise kind("forward changes a tensor in place that backward needs") from None
     for node, place in hidden_writes:
         earlier = _examples(itertools.takewhile(functools.partial(operator.is_not, node), module.graph.nodes))
         now = max((x.grad_fn._sequence_nr() for x in earlier if x.grad_fn and x.grad_fn.next_functions), default=-1)

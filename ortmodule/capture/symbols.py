@@ -17,7 +17,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class Symbols:
     """Gives torch's symbols (`s17`) the graph's names (`x_dim0`)."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guarded: bool) -> None:
+        self._is_guarded = is_guarded  # whether a call that breaks a guard gets a graph of its own
         self._names: dict[str, str] = {}
         self._dims: dict[Any, Dim] = {}
 
@@ -37,7 +38,9 @@ class Symbols:
             return size
         expression = size.node.expr
         if expression not in self._dims:
-            known = int(expression) if expression.is_number else None
+            # Torch fixes a symbol that is 0 or 1, but not an expression, and shapes must show what broadcasts.
+            is_fixed = expression.is_number or (self._is_guarded and size.node.hint in (0, 1))
+            known = int(guard_scalar(size)) if is_fixed else None
             text = self._text(expression) or f"size{len(self._dims)}"
             self._dims[expression] = ir.SymbolicDim(text) if known is None else known
         return self._dims[expression]
@@ -66,7 +69,8 @@ class Symbols:
 
 
 def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 2
+    hint = size if isinstance(size, int) else size.node.hint
+    return 2 if hint is None else hint
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -84,3 +88,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         expected *= _hint(tensor.shape[axis])
     return True
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements may have one address, as after `expand` or `unfold`."""
+    extent = 1
+    for stride, size in sorted(zip(map(_hint, tensor.stride()), map(_hint, tensor.shape))):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ortmodule.capture import internals
 from ortmodule.capture.aliases import Alias, View
 from ortmodule.capture.recorder import Recorder
-from ortmodule.capture.symbols import is_dense, memory_order
+from ortmodule.capture.symbols import is_dense, memory_order, overlaps_itself
 from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
 
@@ -36,6 +36,7 @@ class Tracer(TorchDispatchMode):
 
     def track(self, tensor: Tensor, value: ir.Value, parent: Alias | None = None, view: View | None = None) -> Alias:
         alias = Alias(value, memory_order(tensor), parent, view)
+        alias.overlaps |= overlaps_itself(tensor)
         self._aliases[id(tensor)] = tensor, alias
         if value in self.recorder.differentiable:  # some composites choose their parts by this flag
             tensor.requires_grad = True
@@ -60,7 +61,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace in ("prim", "profiler") or not torch._C._dispatch_has_kernel(op.name()):
+        if not _is_dispatched(op):
             return op(*args, **kwargs)
         composite = internals.has_kernel(op, "CompositeImplicitAutograd")
         if composite and not (op in self.recorder.translations or _stays_whole(op)):
@@ -68,7 +69,7 @@ class Tracer(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         arguments = internals.in_schema_order(op, args, kwargs)
         values = self.read(arguments)
-        result = op.decompose(*args, **kwargs) if composite else op(*args, **kwargs)
+        result = _run_opened(op, args, kwargs) if composite else op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             self._change_view(op, args[0], values)
         else:
@@ -134,6 +135,24 @@ class Tracer(TorchDispatchMode):
         elif op in TRANSLATIONS and not self.recorder.eager_rng:
             return value
         return self.recorder.derived(self.recorder.g.op("ortmodule::Copy", value, order=alias.order), [value])
+
+
+def _run_opened(op: Any, args: Any, kwargs: Any) -> Any:
+    with _Opener():
+        return op.decompose(*args, **kwargs)
+
+
+class _Opener(TorchDispatchMode):
+    """Opens the composites inside one, as autograd would. On fake tensors a whole one can get a wrong shape."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_dispatched(op) and internals.has_kernel(op, "CompositeImplicitAutograd"):
+            return _run_opened(op, args, kwargs or {})
+        return op(*args, **(kwargs or {}))
+
+
+def _is_dispatched(op: Any) -> bool:
+    return op.namespace not in ("prim", "profiler") and torch._C._dispatch_has_kernel(op.name())
 
 
 def _is_running_statistic(op: Any, arguments: list[Any], tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ortmodule
 from parity import assert_parity, probe_loss, randn, train_step
@@ -130,6 +131,61 @@ def test_outputs_that_share_memory(wrap):
         yield outputs
 
     assert_parity(wrap, Program(forward), run)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda h: h.view(2, 16), torch.t, lambda h: h.view(2, 2, 8).permute(2, 0, -2), lambda h: h[1:, 2]],
+    ids=["reshape", "transpose", "permute", "slice"],
+)
+def test_output_that_was_written_through_leads_to_its_base(wrap, view):
+    def forward(m, x):
+        base = m.body(x)
+        written = view(base).mul_(0.5)
+        return written, base, written.sin()
+
+    def run(net):
+        written, base, read = outputs = net(randn(4, 6))
+        yield torch.autograd.grad(read.sum(), [written, base], retain_graph=True)
+        yield outputs, probe_loss(outputs).backward()
+
+    assert_parity(wrap, Program(forward), run)
+
+
+OVERLAPPING = {"expand": lambda h: h[:, :1].expand(4, 8), "unfold": lambda h: h.unfold(1, 3, 2)}
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.filterwarnings("ignore::ortmodule.FallbackWarning")
+@pytest.mark.parametrize("view", OVERLAPPING.values(), ids=OVERLAPPING)
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_write_to_elements_that_share_memory(wrap, view, is_argument):
+    def forward(m, x):
+        shown = x if is_argument else view(m.body(x))
+        shown[:, 0] *= 3
+        return shown.sin() * m.head.bias[0]
+
+    def run(net):
+        x = view(randn(4, 8)) if is_argument else randn(4, 6)
+        yield train_step(net, x), x
+
+    assert_parity(wrap, Program(forward), run)
+
+
+@pytest.mark.parametrize("view", OVERLAPPING.values(), ids=OVERLAPPING)
+def test_output_whose_elements_share_memory(wrap, view):
+    def run(net):
+        output = train_step(net, randn(4, 6))
+        yield output, output.stride()
+
+    assert_parity(wrap, Program(lambda m, x: view(m.body(x))), run)
+
+
+@pytest.mark.may_fall_back
+def test_write_to_what_a_checkpoint_computes_again_is_not_silently_left_to_eager(wrap):
+    model = Program(lambda m, x: checkpoint(m.features, x, use_reentrant=False).mul_(2))
+    with pytest.warns(ortmodule.FallbackWarning, match="in place"):
+        assert_parity(wrap, model, three_steps(4, 6))
 
 
 def test_equal_outputs_do_not_share_memory(wrap):

@@ -1,0 +1,42 @@
+"""Sizes that change between calls, and that come out as 1 or 0."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from parity import assert_parity, randn, train_step
+from small_models import Program
+
+
+def steps_on(*shapes):
+    return lambda net: (train_step(net, randn(*shape)) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: F.avg_pool1d(m.body(x).t(), 2, 3) * m.features(x).t(),
+        lambda m, x: F.kl_div((row := m.body(x).diagonal(7)).log_softmax(-1), row.softmax(-1), reduction="sum"),
+    ],
+    ids=["broadcast", "row of a kernel"],
+)
+def test_size_computed_from_a_changing_one_is_one(wrap, forward):
+    assert_parity(wrap, Program(forward), steps_on((2, 6), (3, 6), (4, 6)))
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([0.5, 1, 2])])
+def test_loss_for_each_of_a_changing_number_of_rows(wrap, weight):
+    def forward(m, x):
+        losses = F.cross_entropy(m.head(m.features(x)), torch.arange(len(x)) % 3, weight, reduction="none")
+        return losses[None], losses.mean(), losses.softmax(0)
+
+    assert_parity(wrap, Program(forward), steps_on((4, 6), (5, 6), (7, 6)))
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 6), (2, 0, 5, 6), (2, 3, 0, 6)])
+def test_attention_over_nothing(wrap, shape):
+    def forward(m, x):
+        hidden = m.body(x)
+        return (hidden @ hidden.mT).softmax(-1) @ hidden
+
+    assert_parity(wrap, Program(forward), steps_on(shape))
