@@ -120,7 +120,7 @@ class Problem(NamedTuple):
 
 
 def _heads_agree(q: torch.Size, k: torch.Size, v: torch.Size) -> bool:
-    return q[0] == k[0] and q[3] == k[3] and k[:3] == v[:3] and k[1] > 0 and q[1] % k[1] == 0
+    return q[0] == k[0] and q[3] == k[3] and k[:3] == v[:3] and (q[1] % k[1] if k[1] else q[1]) == 0
 
 
 def _as_mask(name: str, mask: Tensor | None, scores: tuple[int, ...]) -> Tensor | None:

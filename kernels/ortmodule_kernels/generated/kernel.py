@@ -10,7 +10,7 @@ import torch
 
 from .. import buffers, toolchain
 from . import cpp, gpu
-from .group import Group
+from .group import Group, Output
 from .layout import Layout, Result, plan_layout
 from .reference import evaluate
 
@@ -119,10 +119,10 @@ class Kernel:
             self._give_up(f"it failed with {error!r}")
         else:
             tolerance = max(_TOLERANCES.get(step.dtype, 0.0) for step in self.group.steps)
-            references = [evaluate(self.group, [*corner, *numbers], exact) for exact in (False, True)]
-            if not all(
-                _agrees(found, rounded, exact, tolerance) for found, rounded, exact in zip(results, *references)
-            ):
+            rounded, exact = (evaluate(_with_terms(self.group), [*corner, *numbers], exact) for exact in (False, True))
+            errors = [_largest(a.double() - b.double()) for a, b in zip(rounded, exact)]
+            noises = map(max, errors, errors[len(results) :])
+            if not all(_agrees(*each, tolerance) for each in zip(results, rounded, exact, noises)):
                 self._give_up("its results differ from PyTorch's")
 
     def _corner(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -137,11 +137,24 @@ class Kernel:
         warnings.warn(f"ortmodule does not use its kernel {self.group.name}, because {reason}", stacklevel=2)
 
 
-def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, tolerance: float) -> bool:
+def _with_terms(group: Group) -> Group:
+    """After the results come the terms of each: a sum that cancels is no more exact than they are."""
+
+    def term(index: int) -> int:
+        return group.steps[index].operands[0] if group.steps[index].op in ("sum", "mean") else index
+
+    terms = [Output(tuple(map(term, output.parts)), torch.float32) for output in group.outputs]
+    return Group(group.steps, (*group.outputs, *terms))
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+
+
+def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, noise: float, tolerance: float) -> bool:
     """Whether `found` is as near to torch's `rounded` result as rounding, in any order, can explain."""
     found, rounded, exact = found.double(), rounded.double(), exact.double()
-    scale, noise = (x.nan_to_num(0, 0, 0).abs().max().item() for x in (rounded, rounded - exact))
-    allowed = tolerance * scale + 8 * noise + 1e-37
+    allowed = tolerance * _largest(rounded) + 8 * noise + 1e-37
     near = [torch.isclose(found, other, rtol=0, atol=allowed, equal_nan=True) for other in (rounded, exact)]
     return bool((near[0] | near[1]).all())
 

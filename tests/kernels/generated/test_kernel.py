@@ -111,6 +111,16 @@ def test_wrong_code_is_caught_on_first_use():
     assert not kernel.is_generated
 
 
+def test_a_sum_that_cancels_does_not_reject_right_code():
+    builder = Builder()
+    product = builder.apply("mul", builder.tensor(F32), builder.tensor(F32))
+    group = builder.finish([Output((builder.apply("sum", product),), F32, wide=False, summed=True)])
+    for _ in range(100):
+        kernel, (x, y) = Kernel(group, cpp.bind), torch.randn(2, 3, 5)
+        kernel(x - y * (x * y).sum() / (y * y).sum(), y)
+        assert kernel.is_generated
+
+
 @pytest.mark.filterwarnings("ignore:ortmodule uses PyTorch's slower kernels")
 def test_torch_takes_over_without_a_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
