@@ -141,7 +141,7 @@ def _attention_mask(d, q, k):
 def _attention(d, q):
     k = d.other(q)
     mask = f"attn_mask={_attention_mask(d, q, k)}"
-    options = d.one("", "is_causal=True", "scale=0.3", mask, f"attn_mask=({q} @ {k}.mT).sin()")
+    options = d.one("", "is_causal=True", "scale=0.3", mask, f"attn_mask=({q} @ {k}.mT).tanh()")
     return f"F.scaled_dot_product_attention({q}, {k}, {d.one(k, d.other(k), _linear(d, k))}, {options})"
 
 

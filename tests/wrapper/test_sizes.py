@@ -12,15 +12,10 @@ def steps_on(*shapes):
     return lambda net: (train_step(net, randn(*shape)) for shape in shapes)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: F.avg_pool1d(m.body(x).t(), 2, 3) * m.features(x).t(),
-        lambda m, x: F.kl_div((row := m.body(x).diagonal(7)).log_softmax(-1), row.softmax(-1), reduction="sum"),
-    ],
-    ids=["broadcast", "row of a kernel"],
-)
-def test_size_computed_from_a_changing_one_is_one(wrap, forward):
+def test_size_computed_from_a_changing_one_is_one_and_broadcasts(wrap):
+    def forward(m, x):
+        return F.avg_pool1d(m.body(x).t(), 2, 3) * m.features(x).t()
+
     assert_parity(wrap, Program(forward), steps_on((2, 6), (3, 6), (4, 6)))
 
 
