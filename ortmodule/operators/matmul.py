@@ -8,6 +8,7 @@ import torch
 from ortmodule.graph.builder import Builder, broadcast
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import (
+    FLOAT,
     FLOATS,
     TORCH_DTYPES,
     Type,
@@ -54,10 +55,14 @@ def _linear(g: Builder, out: Type, x: ir.Value, weight: ir.Value, bias: ir.Value
 
 @translation(aten.addmm.default, aten.baddbmm.default)
 def _addmm(g: Builder, out: Type, bias: ir.Value, a: ir.Value, b: ir.Value, beta: Any, alpha: Any) -> ir.Value | None:
-    y = _matmul(g, out, a, b)
-    if y is None or bias.dtype != out.dtype or isinstance(beta, ir.Value):
+    if bias.dtype != out.dtype or isinstance(beta, ir.Value):
         return None
-    if isinstance(alpha, ir.Value) or alpha != 1:
+    is_scaled = isinstance(alpha, ir.Value) or alpha != 1
+    if is_scaled and a.dtype == b.dtype == out.dtype == ir.DataType.FLOAT16:  # torch scales before it can overflow
+        a, b, out = g.widen(a), g.widen(b), out._replace(dtype=FLOAT)
+    if (y := _matmul(g, out, a, b)) is None:
+        return None
+    if is_scaled:
         y = g.Mul(*promote(g, out.dtype, y, alpha))
     if beta == 0:  # the bias is not read: it may hold NaN
         return g.op("ortmodule::Assign", g.expand(bias, out.shape), y, like=y)

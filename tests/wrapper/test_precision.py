@@ -15,7 +15,7 @@ from small_models import Program
 def check(model, run, rewrite, **tolerances):
     wrappers = []
     assert_parity(lambda model: wrappers.append(ORTModule(model)) or wrappers[0], model, run, **tolerances)
-    assert rewrite in explain(wrappers[0]).rewrites
+    assert rewrite is None or rewrite in explain(wrappers[0]).rewrites
 
 
 @pytest.mark.parametrize("returns_logits", [False, True])
@@ -90,3 +90,17 @@ def test_gradients_of_two_autocast_copies_are_added_in_float32():
         yield torch.autograd.grad(results, x, [torch.full_like(y, 4e4) for y in results])
 
     assert_parity(ORTModule, model, run)
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+@pytest.mark.parametrize("attends", [False, True])
+def test_float16_product_is_scaled_before_it_can_overflow(beta, attends):
+    def forward(m, bias, q, k, v):
+        scores = torch.baddbmm(bias, q, k.mT, beta=beta, alpha=2**-16)
+        return scores.softmax(-1) @ v if attends else scores
+
+    def run(net):
+        bias, q, k, v = randn(9).half(), *((randn(2, 9, 8).sign() * size).half() for size in (256, 256, 1))
+        yield net(bias, q, k, v.requires_grad_())
+
+    check(Program(forward), run, "attention" if attends and beta else None, rtol=5e-3, atol=5e-3)
