@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/skipping/test_*_kernels.py tests/fusion/test_layers.py \
 	-k "not triton and not flash"
 
-.PHONY: model-table demo test lint sweep sanitize operators benchmark gpu-check test-oldest
+.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-check test-oldest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-cpus: .venv/dev.done
+	OMP_WAIT_POLICY=passive $(BIN)/python scripts/each_instruction_set.py -n 2 $(ARGS)
 
 sweep: .venv/dev.done
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal -m sweep $(ARGS)

@@ -35,6 +35,7 @@ from ortmodule.pipeline import build_step
 from ortmodule.progress import Progress
 from ortmodule.report import Record
 from ortmodule.settings import Settings
+from ortmodule.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
 from ortmodule_kernels import cache, choice
 
 _log = logging.getLogger("ortmodule")
@@ -78,6 +79,7 @@ class Session:
         self.record = Record()
         self.stop: list[Any] = []
         self._current = _Current()
+        self._may_skip_capture = may_run_in_eager(settings)
         self._front_end = FrontEnd(self, settings.fallback_retry)
         self._run = self._front_end.run
         if settings.print_memory_stats:
@@ -91,6 +93,11 @@ class Session:
         if transform := internals.active_transform():
             self.note_eager_call(f"the model is called under {transform}")
             return forward(*args, **kwargs)
+        if self._may_skip_capture:
+            if has_no_kernels():
+                self.record.fallbacks[:] = [NO_COMPILER]
+                return forward(*args, **kwargs)
+            self._may_skip_capture = False
         current = self._current
         outer, call = current.call, _Call(module, args, kwargs)
         current.call = call

@@ -1,15 +1,18 @@
 """What differs between systems: their threads, and the names that Python has on them."""
 
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from ortmodule_kernels import toolchain
 
-def run(script):
-    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
+
+def run(script, **variables):
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"} | variables
     command = [sys.executable, "-c", textwrap.dedent(script)]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-2000:]
@@ -41,6 +44,29 @@ def test_kernels_with_little_work_end_no_threads():
         assert {name for _, name in used} == {"cpp"}, used
         assert all(threads <= first for threads in later)
     """)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.parametrize("compiler", ["no-such-compiler", shlex.join([*(toolchain.compiler() or []), "-Dtemplate=no"])])
+def test_without_a_working_compiler_a_step_is_eagers(compiler):
+    script = """
+        import copy, warnings
+        import torch, ortmodule
+
+        def operators(model):
+            with torch.profiler.profile() as profile:
+                model(torch.ones(2, 5, 16)).sum().backward()
+            return [event.name for event in profile.events()]
+
+        layer = torch.nn.TransformerEncoderLayer(16, 4, 32, dropout=0.1, batch_first=True)
+        model, with_graph = (ortmodule.ORTModule(copy.deepcopy(layer), memory_opt_level=level) for level in (0, 1))
+        with warnings.catch_warnings(record=True) as caught:
+            assert operators(model) == operators(layer)
+            operators(with_graph)
+        assert sum("slower kernels" in str(warning.message) for warning in caught) == 1
+        assert "no C++ compiler" in ortmodule.explain(model).fallbacks[0] and ortmodule.explain(with_graph).graphs
+    """
+    run(script, CXX=compiler)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="takes away what Linux has")

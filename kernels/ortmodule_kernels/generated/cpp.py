@@ -37,10 +37,10 @@ class Source(NamedTuple):
 
 
 def has_compiler() -> bool:
-    if toolchain.compiler() is not None:
-        return True
+    """Whether one works. If not, the user is told once."""
     with contextlib.suppress(toolchain.Unavailable):
-        toolchain.load(DRIVER)  # fails, and tells the user once
+        toolchain.load(DRIVER)
+        return True
     return False
 
 
