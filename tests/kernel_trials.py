@@ -12,7 +12,7 @@ from ortmodule_kernels import toolchain
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows the x86 instruction set")
 
-AVX2, PORTABLE = "x86-64-v3", "x86-64-v2"  # the second has the four portable lanes that ARM runs
+AVX2, PORTABLE = "haswell", "nehalem"  # the second has the four portable lanes that ARM runs
 
 
 @contextlib.contextmanager

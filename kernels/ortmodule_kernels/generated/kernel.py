@@ -121,7 +121,8 @@ class Kernel:
             tolerance = max(_TOLERANCES.get(step.dtype, 0.0) for step in self.group.steps)
             rounded, exact = (evaluate(_with_terms(self.group), [*corner, *numbers], exact) for exact in (False, True))
             errors = [_largest(a.double() - b.double()) for a, b in zip(rounded, exact)]
-            noises = map(max, errors, errors[len(results) :])
+            last_bits = [_largest(terms) * 2**-23 for terms in exact[len(results) :]]  # exact terms round when added
+            noises = map(max, errors, errors[len(results) :], last_bits)
             if not all(_agrees(*each, tolerance) for each in zip(results, rounded, exact, noises)):
                 self._give_up("its results differ from PyTorch's")
 
