@@ -60,7 +60,7 @@ def build_step(
     if trains:
         save("optimized_pre_grad", graph)
         show("building gradients")
-        record.rewrites += fuse_heads(graph, settings)
+        record.rewrites += fuse_heads(graph, settings, exported.trainable)
         tidy(graph)
         if settings.memory_opt_level:
             record.rewrites += recompute_blocks(graph)
@@ -74,6 +74,8 @@ def build_step(
         del graph.outputs[:results]  # only now, so that the passes above kept them as they keep any output
     else:
         save("optimized", graph)
+        record.rewrites += fuse_heads(graph, settings, exported.trainable)
+        remove_dead_nodes(graph)
     save("execution_model", graph)
 
     show("preparing kernels")

@@ -1,9 +1,10 @@
 """A final projection and its cross entropy, as one operator. `ortmodule.skipping.heads` makes the nodes.
 
-    loss, rows, statistics = ProjectedCrossEntropy(x, weight, bias, labels, class_weights, logits, watch)
+    loss, rows, statistics = ProjectedCrossEntropy(x, weight, bias, labels, class_weights, logits, watch, needed)
 
 `logits` is given when the graph computes them anyway. The gradient goes straight to `x`, `weight` and `bias`, unless
-the logits are a result of the graph and the `watch` finds that somebody looks at their gradient.
+the logits are a result of the graph and the `watch` finds that somebody looks at their gradient. A row that is not
+`needed` is one whose loss a mask discards, so any finite number will do for it.
 """
 
 import dataclasses
@@ -28,6 +29,7 @@ _GRADIENT = f"{PROJECTED_LOSS}Grad"  # (dloss, rows, statistics, loan, *operands
 _BORROW = "ortmodule::Borrow"  # (x) -> (x, loan), where autograd does not check that x is unchanged
 
 _OPERANDS, _LOGITS = len(Operands._fields), Operands._fields.index("logits")
+_INPUTS = [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON, Wants.TENSOR]
 _GRADIENT_INPUTS = [Wants.TENSOR] * 3 + [Wants.PYTHON] + [Wants.TENSOR] * _OPERANDS
 
 
@@ -44,7 +46,7 @@ def _bind(node: ir.Node) -> Call:
         loss = cross_entropy.reference(Operands(*inputs[:_OPERANDS]), options)
         return loss, loss.new_empty(0, dtype=torch.int64), loss.new_empty(0, 2)  # only the fast gradient reads these
 
-    return Call(differentiable_projected_loss, [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON])
+    return Call(differentiable_projected_loss, _INPUTS)
 
 
 @binder(PROJECTED_LOSS, fast=True)
@@ -53,16 +55,16 @@ def _bind_fast(node: ir.Node) -> Call:
 
     def projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         operands = Operands(*inputs[:_OPERANDS])
-        loss, rows, statistics = cross_entropy.forward(operands, options)
+        loss, rows, statistics = cross_entropy.forward(operands, options, needed=inputs[-1])
         tally.add(len(operands.x), len(rows), operands.weight.numel() * (not options.has_logits))
         return loss, rows, statistics
 
-    return Call(projected_loss, [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON])
+    return Call(projected_loss, _INPUTS)
 
 
 @gradient(PROJECTED_LOSS)
 def _gradient(g: Builder, node: ir.Node, dloss: ir.Value, *_: None) -> list[ir.Value | None]:
-    *operands, watch = node.inputs
+    *operands, watch, _needed = node.inputs
     trainable = {index: value for index, value in enumerate(operands) if value and value.meta.get("requires_grad")}
     routes = {tuple(index for index in trainable if index < 3): dloss}
     if watch is not None:
@@ -112,6 +114,7 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         if loan is not None and loan.was_edited():
             operands, own = operands._replace(logits=None), dataclasses.replace(options, has_logits=False)
             _, rows, statistics = cross_entropy.forward(operands, own)
+        rows, statistics = cross_entropy.rows_with_gradients(dloss, rows, statistics, own)
         if _LOGITS in of:
             return cross_entropy.logits_gradient(dloss, rows, statistics, operands, own, inputs[_LOGITS].dtype)
         tally.add(len(operands.x), len(rows), operands.weight.numel() * sum(wanted[:2]))

@@ -1,7 +1,7 @@
 """Finds a final projection with its cross entropy in a forward graph, and makes one node of the two."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import onnx_ir as ir
 
@@ -24,65 +24,69 @@ from ortmodule.graph.values import (
     shape_of,
     type_of,
 )
-from ortmodule.operators.aten import ATEN
 from ortmodule.operators.matmul import flip
 from ortmodule.operators.projected_loss import PROJECTED_LOSS
 from ortmodule.settings import Settings
+from ortmodule.skipping.losses import Loss, Mask, find_mask, read_loss
 from ortmodule.skipping.shortcuts import new_watch
 from ortmodule_kernels.cross_entropy import MOST_CLASSES
 
 LEAST_CLASSES = 1024  # fewer logits than this are no larger than the other activations
+
+_VIEWS = ("Transpose", "Reshape", "Slice", "Identity", "Cast", "ortmodule::Copy")
 
 
 @dataclass
 class _Head:
     """The way from a MatMul to a loss. `steps` are the values on it, each with its axis of classes, last one first."""
 
-    labels: ir.Value
-    class_weights: ir.Value | None
-    options: dict[str, Any]
+    loss: Loss
     steps: list[tuple[ir.Value, int]] = field(default_factory=list)
-    finished: int = 0  # how many of `steps` come after all arithmetic; 0 if there is none
+    normalized: int = 0  # how many of `steps` are log-probabilities
+    finished: int = 0  # how many of `steps` come after all arithmetic on the logits; 0 if there is none
     bias: ir.Value | None = None
 
 
-def fuse_heads(graph: ir.Graph, settings: Settings) -> list[str]:
+def fuse_heads(graph: ir.Graph, settings: Settings, trainable: Sequence[bool]) -> list[str]:
     """Gives the name of the rewrite for each time that it was made."""
     skips_rows = settings.enable_compute_optimizer and settings.enable_label_sparse_optimizer
     fired: list[str] = []
+    differentiable = _differentiable(graph, trainable)
     for node in list(graph):
-        if (head := _read_loss(node)) and _trace_logits(head, inputs_of(node)[0]) and _can_fuse(head, node):
-            may_wait = device_of(head.labels) == "cpu" or not fired  # a GPU is waited for once at most
-            _replace(graph, node, head, skips_rows and may_wait)
+        if (loss := read_loss(node)) and _trace_logits(head := _Head(loss)) and _can_fuse(head):
+            if node.outputs[0] not in differentiable and _is_read(head):
+                continue  # the logits are made, and there is no backward to gain in
+            may_skip = skips_rows and (device_of(loss.labels) == "cpu" or not fired)  # a GPU is waited for once at most
+            is_maskable = may_skip and loss.options["reduction"] == "none"
+            _replace(graph, head, may_skip, find_mask(node.outputs[0], differentiable) if is_maskable else None)
+            differentiable = _differentiable(graph, trainable)
             fired.append("projected_cross_entropy")
     return fired
 
 
-def _read_loss(node: ir.Node) -> _Head | None:
-    attributes, (_, labels, weights, *rest) = attributes_of(node), [*node.inputs, None, None, None]
-    if operator_of(node) == "SoftmaxCrossEntropyLoss" and not any(value.uses() for value in node.outputs[1:]):
-        options = {"reduction": "mean", "ignore_index": -100} | attributes
-    elif operator_of(node) == ATEN and attributes["operator"] == "cross_entropy_loss":
-        reduction, ignored, smoothing = (constant_of(value) for value in rest[:3])
-        if reduction is None or ignored is None or smoothing is None or not 0 <= smoothing <= 1:
-            return None
-        name = ["none", "mean", "sum"][int(reduction)]
-        options = {"reduction": name, "ignore_index": int(ignored), "smoothing": float(smoothing)}
-    else:
-        return None
-    return _Head(labels, weights, options) if labels is not None and labels.dtype == INT64 else None
+def _differentiable(graph: ir.Graph, trainable: Sequence[bool]) -> set[ir.Value]:
+    found = {value for value, flag in zip(graph.inputs, trainable) if flag}
+    for node in graph:
+        if not found.isdisjoint(node.inputs) and _passes_gradients(node):
+            found.update(node.outputs)
+    return found
 
 
-def _trace_logits(head: _Head, value: ir.Value) -> bool:
+def _trace_logits(head: _Head) -> bool:
     """Walk up from the loss: past views and casts, at most one tanh and constant factors, then a bias, to a MatMul."""
-    axis, factor, cap = 1, 1.0, 0.0
+    value, axis, factor, cap = head.loss.scores, head.loss.axis, 1.0, 0.0
     while (node := value.producer()) is not None and axis < rank_of(value):
         head.steps.append((value, axis))
         operator, inputs, is_last = operator_of(node), inputs_of(node), axis == rank_of(value) - 1
+        if head.loss.reads_log_softmax and not head.normalized and operator not in _VIEWS:
+            if operator != "LogSoftmax" or node.attributes.get_int("axis", -1) % rank_of(value) != axis:
+                return False
+            head.normalized, value = len(head.steps), inputs[0]
+            continue
         if operator == "MatMul":
-            head.options |= {"scale": factor, "cap": cap}
+            head.loss.options |= {"scale": factor, "cap": cap}
             if head.bias is not None and head.bias.dtype != value.dtype:
-                head.options["wide_bias"] = 1
+                head.loss.options["wide_bias"] = 1
             return is_last and rank_of(inputs[1]) == 2
         if operator in ("Mul", "Add") and rank_of(inputs[0]) < rank_of(inputs[1]):
             inputs.reverse()
@@ -113,22 +117,21 @@ def _trace_logits(head: _Head, value: ir.Value) -> bool:
     return False
 
 
-def _can_fuse(head: _Head, loss: ir.Node) -> bool:
-    values = [value for value, _ in head.steps]
-    product, (logits, *_) = values[-1], values
-    classes, operands = shape_of(product)[-1], [*values, head.labels, head.class_weights, head.bias]
-    rows = shape_of(logits)[:1] + shape_of(logits)[2:]
+def _can_fuse(head: _Head) -> bool:
+    values, weights = [value for value, _ in head.steps], head.loss.class_weights
+    product, (scores, *_) = values[-1], values
+    classes, operands = shape_of(product)[-1], [*values, head.loss.labels, weights, head.bias]
     return (
         isinstance(classes, int)
         and LEAST_CLASSES <= classes <= MOST_CLASSES
         and product.dtype in (FLOAT, *HALVES)
         and all(value.dtype in (FLOAT, product.dtype) for value in values)
         and all(value is None or device_of(value) == device_of(product) for value in operands)
-        and shape_of(head.labels) == rows
-        and (head.class_weights is None or type_of(head.class_weights)[:2] == (logits.dtype, (classes,)))
+        and (weights is None or type_of(weights)[:2] == (scores.dtype, (classes,)))
+        and not any(value.is_graph_output() or len(value.uses()) > 1 for value in values[: head.normalized])
         # Another gradient into the logits would need the projection's backward anyway.
-        and not any(_passes_gradients(reader) for reader in _other_readers(head, loss))
-        and not any(_moves_rows(value) for value in values[_read_position(head) :] if _is_read(head, loss))
+        and not any(_passes_gradients(reader) for reader in _other_readers(head))
+        and not any(_moves_rows(value) for value in values[_read_position(head) :] if _is_read(head))
     )
 
 
@@ -138,13 +141,13 @@ def _read_position(head: _Head) -> int:
     return min([(head.finished or len(head.steps)) - 1, *results])
 
 
-def _other_readers(head: _Head, loss: ir.Node) -> list[ir.Node]:
-    own = {loss, *(value.producer() for value, _ in head.steps)}
+def _other_readers(head: _Head) -> list[ir.Node]:
+    own = {*head.loss.nodes, *(value.producer() for value, _ in head.steps)}
     return [reader for value, _ in head.steps for reader in value.consumers() if reader not in own]
 
 
-def _is_read(head: _Head, loss: ir.Node) -> bool:
-    return any(value.is_graph_output() for value, _ in head.steps) or bool(_other_readers(head, loss))
+def _is_read(head: _Head) -> bool:
+    return any(value.is_graph_output() for value, _ in head.steps) or bool(_other_readers(head))
 
 
 def _passes_gradients(node: ir.Node) -> bool:
@@ -155,33 +158,44 @@ def _moves_rows(value: ir.Value) -> bool:
     return operator_of(value.producer()) in ("Slice", "Transpose")
 
 
-def _replace(graph: ir.Graph, loss: ir.Node, head: _Head, skips_rows: bool) -> None:
-    g = Builder(graph, before=loss)
-    g.metadata = {"source": loss.metadata_props.get("source", "")}
-    product, result = head.steps[-1][0], loss.outputs[0]
+def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) -> None:
+    loss, product, last = head.loss, head.steps[-1][0], head.loss.nodes[0]
+    if mask is not None:  # it may be computed later than the loss
+        graph.insert_before(mask.reader, [last, *mask.way])
+    g = Builder(graph, before=last)
+    g.metadata = {"source": last.metadata_props.get("source", "")}
     x, weight = inputs_of(product.producer())  # type: ignore[arg-type]
     count, classes = product_of(shape_of(x)[:-1]), shape_of(product)[-1]
-    labels = g.reshape(head.labels, (product_of(shape_of(head.labels)),))
     places = _places(g, head) if any(_moves_rows(value) for value, _ in head.steps) else None
-    if places is not None:  # the labels move to the projection's rows, so that the logits need not move to theirs
-        ignored = g.full(Type(INT64, (count,), device_of(x)), head.options["ignore_index"])
-        labels = g.ScatterElements(ignored, places, labels, like=ignored)
-    logits = g.reshape(head.steps[_read_position(head)][0], (count, classes)) if _is_read(head, loss) else None
+
+    def by_row(value: ir.Value, elsewhere: int) -> ir.Value:
+        """Labels move to the projection's rows, so that the logits need not move to theirs."""
+        value = g.reshape(value, (product_of(shape_of(loss.labels)),))
+        if places is None:
+            return value
+        rows = g.full(Type(dtype_of(value), (count,), device_of(x)), elsewhere)
+        return g.ScatterElements(rows, places, value, like=rows)
+
+    needed = None
+    if mask is not None:
+        is_unread = g.Equal(mask.value, mask.unread)
+        needed = by_row(g.Not(g.expand(is_unread, shape_of(mask.reader.outputs[0]))), 0)
+    logits = g.reshape(head.steps[_read_position(head)][0], (count, classes)) if _is_read(head) else None
     outputs = [graph.outputs.index(value) for value, _ in head.steps if value.is_graph_output()]
     watch = new_watch(g, outputs) if outputs else None
 
-    bias = head.bias and _uncast(g, head.bias)
-    operands = [g.reshape(x, (count, shape_of(x)[-1])), _uncast(g, flip(g, weight)), bias, labels, head.class_weights]
-    each = head.options["reduction"] == "none"
+    layer = [g.reshape(x, (count, shape_of(x)[-1])), _uncast(g, flip(g, weight)), head.bias and _uncast(g, head.bias)]
+    operands = [*layer, by_row(loss.labels, loss.options["ignore_index"]), loss.class_weights, logits, watch, needed]
+    each = loss.options["reduction"] == "none"
     used = Type(INT64, (ir.SymbolicDim(None),), device_of(x))
     types = [Type(FLOAT, (count,) * each, used.device), used, Type(FLOAT, (*used.shape, 2), used.device)]
-    fused = g.node(PROJECTED_LOSS, [*operands, logits, watch], types, skips_rows=int(skips_rows), **head.options)
-    value = fused.outputs[0]
+    value = g.node(PROJECTED_LOSS, operands, types, skips_rows=int(skips_rows), **loss.options).outputs[0]
     if each and places is not None:
         value = g.Gather(value, places, shape=shape_of(places))
+    result, value = last.outputs[0], g.Neg(value) if loss.is_negated else value
     result.replace_all_uses_with(g.reshape(g.cast(value, dtype_of(result)), shape_of(result)))
-    disconnect(loss)
-    graph.remove(loss)
+    disconnect(last)
+    graph.remove(last)
 
 
 def _places(g: Builder, head: _Head) -> ir.Value:

@@ -19,7 +19,16 @@ from ..matmul import matmul
 from . import blocks
 from .definition import Operands, Options, reference
 
-__all__ = ["MOST_CLASSES", "Operands", "Options", "backward", "forward", "logits_gradient", "reference"]
+__all__ = [
+    "MOST_CLASSES",
+    "Operands",
+    "Options",
+    "backward",
+    "forward",
+    "logits_gradient",
+    "reference",
+    "rows_with_gradients",
+]
 
 # Elements of a block. On a CPU it stays in the cache between its three products; on a GPU it outweighs their launches.
 BLOCK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 25}
@@ -28,9 +37,12 @@ MOST_CLASSES = 1 << 24  # their numbers are compared as floats
 _MOST_LABELLED = 0.97  # beyond this share, gathering the labelled rows costs more than the others do
 
 
-def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """The float32 loss, then what backward needs: the rows that were used, and two statistics of each."""
-    rows = _rows_to_use(operands.labels, options)
+def forward(operands: Operands, options: Options, needed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The float32 loss, then what backward needs: the rows that were used, and two statistics of each.
+
+    A row that is not `needed` may get 0 for its loss, unless that would hide a NaN or a label out of range.
+    """
+    rows = _rows_to_use(operands, options, needed)
     problem = _Problem(operands, options, rows)
     statistics = rows.new_zeros((len(rows), 2), dtype=torch.float32)
     losses = problem.label_weights
@@ -90,12 +102,33 @@ def logits_gradient(
     return problem.spread(found[0] if found else rows.new_empty((0, problem.classes), dtype=dtype))
 
 
-def _rows_to_use(labels: Tensor, options: Options) -> Tensor:
+def rows_with_gradients(dloss: Tensor, rows: Tensor, statistics: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Forward's `rows` and `statistics`, without the rows whose loss has a gradient of zero."""
+    if options.reduction == "none" and options.skips_rows and rows.is_cpu:
+        kept = ((dloss[rows] != 0) | ~statistics.isfinite().all(1)).nonzero().flatten()
+        if len(kept) <= _MOST_LABELLED * len(rows):
+            return rows[kept], statistics[kept]
+    return rows, statistics
+
+
+def _rows_to_use(operands: Operands, options: Options, needed: Tensor | None) -> Tensor:
+    labels = operands.labels
     if options.skips_rows and not (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
-        rows = (labels != options.ignore_index).nonzero().flatten()  # on a GPU, the host waits here
+        is_used = labels != options.ignore_index
+        if needed is not None and operands.x.dtype != torch.float16:  # whose logits overflow with finite operands
+            is_used &= needed | _may_fail(operands)
+        rows = is_used.nonzero().flatten()  # on a GPU, the host waits here
         if len(rows) <= _MOST_LABELLED * len(labels):
             return rows
     return torch.arange(len(labels), device=labels.device)
+
+
+def _may_fail(operands: Operands) -> Tensor:
+    """The rows whose loss may be an error or no finite number, which a factor of zero would not hide."""
+    x, weight, bias, labels, *_ = operands
+    known = labels.clamp(0, len(weight) - 1)
+    probe = x.sum(1, dtype=torch.float32) + (0 if bias is None else bias[known])
+    return (known != labels) | ~probe.isfinite()
 
 
 class _Problem:
