@@ -149,7 +149,7 @@ def _with_terms(group: Group) -> Group:
 
 
 def _largest(tensor: torch.Tensor) -> float:
-    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item()
 
 
 def _agrees(found: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, noise: float, tolerance: float) -> bool:
