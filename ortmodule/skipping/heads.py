@@ -166,7 +166,8 @@ def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) 
     g.metadata = {"source": last.metadata_props.get("source", "")}
     x, weight = inputs_of(product.producer())  # type: ignore[arg-type]
     count, classes = product_of(shape_of(x)[:-1]), shape_of(product)[-1]
-    places = _places(g, head) if any(_moves_rows(value) for value, _ in head.steps) else None
+    in_order = product_of(shape_of(loss.labels)) == count and not any(_moves_rows(value) for value, _ in head.steps)
+    places = None if in_order else _places(g, head)
 
     def by_row(value: ir.Value, elsewhere: int) -> ir.Value:
         """Labels move to the projection's rows, so that the logits need not move to theirs."""
@@ -209,6 +210,9 @@ def _places(g: Builder, head: _Head) -> ir.Value:
             like = type_of(places)._replace(shape=shape)
             places = g.op(node.op_type, places, *node.inputs[1:], like=like, **attributes_of(node))
         places = g.reshape(places, shape)
+    if len(shape := shape_of(head.loss.labels)) == rank_of(places) and shape != shape_of(places):
+        axes, like = list(range(len(shape))), type_of(places)._replace(shape=shape)
+        places = g.Slice(places, [0] * len(axes), shape, axes, [1] * len(axes), like=like)
     return g.reshape(places, (product_of(shape_of(places)),))
 
 

@@ -30,9 +30,7 @@ def read_loss(node: ir.Node) -> Loss | None:
     loss = _cross_entropy(node) or _gathered(node) or _difference(node)
     if loss is None or loss.labels.dtype != INT64 or any(value.uses() for value in node.outputs[1:]):
         return None
-    shape, axis = shape_of(loss.scores), loss.axis
-    rows = shape[:axis] + (1,) * (rank_of(loss.labels) == len(shape)) + shape[axis + 1 :]
-    return loss if shape_of(loss.labels) == rows else None
+    return loss
 
 
 def _cross_entropy(node: ir.Node) -> Loss | None:
@@ -48,18 +46,19 @@ def _cross_entropy(node: ir.Node) -> Loss | None:
         options = {"reduction": name, "ignore_index": int(ignored), "smoothing": float(smoothing)}
     else:
         return None
-    if scores is None or labels is None:
+    if scores is None or labels is None or shape_of(labels) != shape_of(scores)[:1] + shape_of(scores)[2:]:
         return None
     return Loss([node], scores, 1, labels, options, weights, reads_log_softmax=_is_aten(node, "nll_loss_forward"))
 
 
 def _gathered(node: ir.Node) -> Loss | None:
-    """`scores.gather(axis, labels)`, where the scores are log-probabilities."""
+    """`scores.gather(axis, labels)`, where the scores are log-probabilities. It may read only their first rows."""
     if operator_of(node) != "GatherElements":
         return None
     scores, labels = inputs_of(node)
     axis = node.attributes.get_int("axis", 0) % rank_of(scores)
-    return Loss([node], scores, axis, labels, reads_log_softmax=True, is_negated=True)
+    loss = Loss([node], scores, axis, labels, reads_log_softmax=True, is_negated=True)
+    return loss if shape_of(labels)[axis] == 1 else None
 
 
 def _difference(node: ir.Node) -> Loss | None:
