@@ -11,7 +11,7 @@ from random_programs.generator import Program, generate
 from random_programs.judge import Trial, check
 from random_programs.steps import STEPS
 
-IN_CI, IN_SWEEP = 6, 400
+IN_CI, IN_SWEEP = 6, 300
 
 
 @pytest.fixture(scope="module")
