@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/skipping/test_*_kernels.py tests/fusion/test_layers.py \
 	-k "not triton and not flash"
 
-.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-check test-oldest
+.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-check test-oldest test-newest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -42,6 +42,12 @@ model-table: .venv/dev.done
 # Installs nothing, since a GPU machine may have no network.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py
+
+# Upgrades on each run, to what `pip install` gives users today.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade -e ".[dev]" torch torchvision
+	OMP_WAIT_POLICY=passive .venv-newest/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from ortmodule import ORTModule, verify
+from ortmodule.capture.health import health
+from ortmodule.capture.private import CAPTURE, MISSING, NAMES
 from ortmodule.settings import TABLE, resolve
 from ortmodule_kernels import cache, probe, toolchain
 
@@ -30,9 +32,19 @@ def _compiler() -> str:
     return " ".join(toolchain.compiler() or [])
 
 
+def _corrections() -> Iterator[tuple[str, object]]:
+    """Of TorchDynamo's tracing. Each is checked once for a version of torch."""
+    found = health()
+    yield "private", f"{len(NAMES) - len(MISSING)} of the {len(NAMES)} private names that are used are in torch"
+    yield from (("lacks", name) for name in sorted(MISSING))
+    yield "proven", ", ".join(found.working if CAPTURE not in found.failures else ["nothing"])
+    yield from (("failed", f"{name}: {found.describe(name)}") for name in found.failures)
+
+
 def _facts() -> Iterator[tuple[str, object]]:
     yield "python", platform.python_version()
     yield from ((package, _version(package)) for package in ("ortmodule", "torch", "onnx", "onnx-ir", "triton"))
+    yield from _corrections()
     yield "compiler", _compiler()
     yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     yield "gpus", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none"
@@ -45,7 +57,8 @@ def _facts() -> Iterator[tuple[str, object]]:
 def doctor() -> bool:
     for name, fact in _facts():
         print(f"{name:<10}{fact}", flush=True)
-    healthy = True
+    if not (healthy := health().can_capture):
+        return False
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, activation="gelu", batch_first=True, device=device)
         result = verify(ORTModule(layer, fallback_policy="FALLBACK_DISABLE"), torch.randn(2, 9, 32, device=device))

@@ -1,13 +1,17 @@
 """What happens when a part of a model cannot go through ONNX."""
 
 import enum
+import os
 import sysconfig
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
+
+import graph_transformers
+import ortmodule_kernels
 
 
 class FallbackPolicy(enum.IntFlag):
@@ -68,9 +72,10 @@ class Cause:
     reason: str
     place: str
     error: type[ORTModuleFallbackException] = ORTModuleTorchModelException
+    cure: str = ""
 
     def __str__(self) -> str:
-        return f"{self.reason} (at {self.place})" if self.place else self.reason
+        return self.reason + f" (at {self.place})" * bool(self.place) + f"; {self.cure}" * bool(self.cure)
 
 
 class Uncapturable(Exception):
@@ -81,14 +86,27 @@ class Uncapturable(Exception):
         self.reason, self.place, self.call_site = reason, place, call_site
 
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+class Untrusted(Exception):
+    """Raised in place of a graph that Dynamo may have traced wrongly. The function itself is to run in eager."""
+
+
+def _folder_of(file: Any) -> str:
+    return os.path.join(os.path.dirname(file), "")  # with the separator, or `ortmodule_models.py` would be inside
+
+
+_OURS = tuple(map(_folder_of, (__file__, graph_transformers.__file__, ortmodule_kernels.__file__)))
+_PROOFS = os.path.join(_OURS[0], "capture", "proofs.py")
+_NOT_THE_USERS = (_folder_of(torch.__file__), "<frozen ", "<eval_with_key>", "<onnx>", "<generated ")
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS) and file != _PROOFS
 
 
 def is_users(file: str) -> bool:
-    return (not file.startswith(_NOT_THE_USERS) or file in ("<stdin>", "<string>")) and (
-        Path(file).parent != _STANDARD_LIBRARY
-    )
+    """A library's files are the user's too, except for torch's and Python's."""
+    return not (is_ours(file) or file.startswith(_NOT_THE_USERS) or _folder_of(file) == _STANDARD_LIBRARY)
 
 
 def users_line(stack: Sequence[traceback.FrameSummary]) -> str:

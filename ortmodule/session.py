@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import nn
 from ortmodule.capture import internals
 from ortmodule.capture.export import PARAMETER_PREFIX, export
 from ortmodule.capture.frames import FrontEnd
+from ortmodule.capture.health import health, warn_once
 from ortmodule.capture.interpreter import first_line_of
 from ortmodule.capture.saved_tensors import FailsInBackward
 from ortmodule.diagnostics import MemoryLog
@@ -28,6 +30,7 @@ from ortmodule.fallback import (
     ORTModuleIOError,
     ORTModuleONNXModelException,
     Uncapturable,
+    Untrusted,
     users_line,
 )
 from ortmodule.options import LogLevel
@@ -35,6 +38,7 @@ from ortmodule.pipeline import build_step
 from ortmodule.progress import Progress
 from ortmodule.report import Record
 from ortmodule.settings import Settings
+from ortmodule.signatures import signature_of
 from ortmodule.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
 from ortmodule_kernels import cache, choice
 
@@ -44,7 +48,7 @@ _log = logging.getLogger("ortmodule")
 def named_arguments(forward: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
     """Each leaf of the arguments, named after its parameter and its place in that."""
     try:
-        signature = inspect.signature(forward)
+        signature = signature_of(forward)
         given = signature.bind(*args, **kwargs).arguments
         extra = [name for name in given if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]
         given.update(given.pop(extra[0]) if extra else {})
@@ -80,16 +84,22 @@ class Session:
         self.stop: list[Any] = []
         self._current = _Current()
         self._may_skip_capture = may_run_in_eager(settings)
-        self._front_end = FrontEnd(self, settings.fallback_retry)
-        self._run = self._front_end.run
-        if settings.print_memory_stats:
-            self._run = functools.partial(MemoryLog(title).watch, self._run)
         if settings.cache_dir:
             cache.set_cache_dir(settings.cache_dir)
+        self._health = health()
+        if self._health.can_capture:
+            self._run = FrontEnd(self, settings.fallback_retry, self._health.working).run
+            if settings.log_level <= LogLevel.WARNING:
+                warn_once()
+        if settings.print_memory_stats and self._health.can_capture:
+            self._run = functools.partial(MemoryLog(title).watch, self._run)
         if settings.enable_tuning is not None:
             choice.set_tuning(settings.enable_tuning)
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._health.can_capture:
+            self._fall_back([Cause(self._health.loss_of_capture(), "", cure="use another version of torch")])
+            return forward(*args, **kwargs)
         if transform := internals.active_transform():
             self.note_eager_call(f"the model is called under {transform}")
             return forward(*args, **kwargs)
@@ -100,8 +110,8 @@ class Session:
             self._may_skip_capture = False
         current = self._current
         outer, call = current.call, _Call(module, args, kwargs)
-        current.call = call
         try:
+            current.call = call
             result = self._run(forward, args, kwargs, self.settings.outputs if module.training else ())
         finally:
             current.call = outer
@@ -119,6 +129,8 @@ class Session:
     ) -> Callable[..., Any]:
         """Dynamo's backend. It raises `Uncapturable` only for a call site at which the graph can end instead."""
         call, start = self._current.call, time.perf_counter()
+        if call and (refusal := self._health.refusal(module)):
+            raise Untrusted(refusal)
         try:
             self._show("exporting to ONNX")
             exported = export(module, inputs, call.tensor_names() if call else {}, self.settings.eager_rng)
@@ -166,9 +178,12 @@ class Session:
         self._fall_back([Cause(reason, users_line(traceback.extract_stack()))])
 
     def _in_eager(self, module: torch.fx.GraphModule, cause: Cause) -> Callable[..., Any]:
+        # Dynamo keeps the function in the user's globals. Under torch.compile, nothing else keeps the session.
+        session = weakref.proxy(self) if self._current.call else self
+
         def run(*arguments: Any) -> Any:
             result = module.forward(*arguments)
-            self.note_fallback(cause)
+            session.note_fallback(cause)
             return result
 
         return run

@@ -20,6 +20,7 @@ from ortmodule.options import DebugOptions
 from ortmodule.report import Report
 from ortmodule.session import Session
 from ortmodule.settings import resolve
+from ortmodule.signatures import signature_of
 from ortmodule_kernels import buffers
 
 _SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_arguments", "_ortmodule_patch")
@@ -136,7 +137,7 @@ class _Forward:
             return self._ortmodule_session.run(inner, target, args, kwargs)
 
         # Not functools.wraps: accelerate follows `__wrapped__`, and would run the module in eager.
-        forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+        forward.__signature__ = signature_of(original)  # type: ignore[attr-defined]
         forward.__doc__ = original.__doc__
         self.function = forward
 

@@ -46,6 +46,17 @@ def test_private_torch_modules_are_used_in_one_folder():
     assert users == {ROOT / "ortmodule" / "capture"}
 
 
+def test_private_torch_names_are_looked_up_and_never_imported():
+    """So that a torch that lacks one costs a feature, and not `import ortmodule`."""
+    found = []
+    for file in SOURCES["ortmodule"].rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = [f"{node.module}.{alias.name}" for alias in node.names] if isinstance(node, ast.ImportFrom) else []
+            names += [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            found += [(file.name, name) for name in names if re.match(r"torch(?!\.ops)(\.\w+)*\._[^_]", name)]
+    assert not found
+
+
 def test_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
     tree = tmp_path / "tree"
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests"))

@@ -8,14 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from ortmodule.capture.private import private
+
+TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
+_get_current_dispatch_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode")
+count_modes = private("torch._C._len_torch_dispatch_stack")
 
 _TORCH = str(Path(torch.__file__).parent)
 _DYNAMO = str(Path(_TORCH, "_dynamo"))
 
 
 def under_a_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+    return count_modes() > 0
 
 
 class Audit(TorchDispatchMode):

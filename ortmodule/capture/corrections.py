@@ -1,144 +1,335 @@
-"""Where Dynamo would trace something other than what eager does. Mostly the cure is to end the graph there."""
+"""Where Dynamo would trace something other than what eager does. Mostly the cure is to end the graph there.
+
+Each correction names its proof in proofs.py, and what is given up on a torch where that fails.
+"""
 
 import collections
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
 from unittest import mock
 
+import torch
 from torch import nn
-from torch._dynamo.exc import unimplemented
-from torch._dynamo.guards import GuardBuilder, GuardManager, install_guard
-from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.source import AttrSource, TypeSource
-from torch._dynamo.variables import SymNodeVariable, TensorVariable, UnspecializedNNModuleVariable, VariableTracker
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
-from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.misc import AutogradFunctionContextVariable, DebuggingVariable, RandomVariable
-from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+
+from ortmodule.capture.handlers import is_handled, note_context
+from ortmodule.capture.private import optional, private
+from ortmodule.fallback import is_users
 
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
 MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
 
-
-def _end_graph(reason: str) -> None:
-    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
-
-
-def _register_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not tensor.source:
-        _end_graph("a hook is registered on a tensor that forward computes")
-    return original(tensor, *args, **kwargs)
+unimplemented = private("torch._dynamo.exc.unimplemented")
+install_guard = private("torch._dynamo.guards.install_guard")
+GuardBuilder = private("torch._dynamo.guards.GuardBuilder")
+source = private("torch._dynamo.source")
+current_frame = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
+guard_scope = private("torch._dynamo.guards._get_closure_vars", "containers")
+variables = private("torch._dynamo.variables")
 
 
-def _context_method(original: Any, context: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """A traced backward gets zeros for absent gradients, and sees Python's state as it was during forward."""
-    if name == "mark_dirty":
-        _end_graph("an autograd.Function changes its input in place")
-    if name == "__setattr__" and args[0].as_python_constant() == "materialize_grads":
-        _end_graph("an autograd.Function calls set_materialize_grads")
-    if name == "__setattr__" and not _is_settled(args[1].realize()):
-        _end_graph("an autograd.Function keeps an object that may change before backward")
-    return original(context, tx, name, args, kwargs)
+class Trace(Protocol):
+    """What the corrections tell and ask of the front end, while it traces one frame."""
+
+    def before_call(self, site: Any, arguments: Any) -> None: ...
+    def before_break(self, reason: Any) -> None: ...
+    def on_guards(self, manager: Any) -> None: ...
 
 
-def _is_settled(variable: Any) -> bool:
-    if isinstance(variable, BaseListVariable):
-        return all(_is_settled(item.realize()) for item in variable.items)
-    is_object = isinstance(variable, UserDefinedObjectVariable) or variable.python_type() is dict
-    return isinstance(variable, TensorVariable | SymNodeVariable) or not (is_object and variable.source)
+@dataclass
+class Correction:
+    cost: str  # if it does not work
+    refuses: str | None  # the FX nodes that then keep their graph out of ONNX; None if no graph can be trusted
+    patches: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
 
-def _checkpoint(original: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    reentrant = "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() in (True, None)
-    tensors = [x for x in (argument.realize() for argument in args) if isinstance(x, TensorVariable)]
-    if reentrant and not any(x.as_proxy().node.meta["example_value"].requires_grad for x in tensors):
-        _end_graph("no input of a reentrant checkpoint requires a gradient")  # so eager gives its parameters none
-    return original(checkpoint, tx, args, kwargs)
+NOTHING = "(?!)"
+_ALL = "nothing is captured"
+CORRECTIONS = {
+    "capture": Correction(_ALL, None),
+    "tensor_hooks": Correction("a graph that registers a hook is not captured", ".*(register_hook|trace_wrapped).*"),
+    "custom_functions": Correction("a graph with an autograd.Function is not captured", "autograd_function_apply"),
+    "checkpoints": Correction("a graph with a checkpoint is not captured", "tag_activation_checkpoint"),
+    "integer_arithmetic": Correction("a graph that rounds a size is not captured", "_*round_*"),
+    "changed_names": Correction(_ALL, None),
+    "containers": Correction(_ALL, None),
+    "closures": Correction(_ALL, None),
+    "python_random": Correction(_ALL, None),
+    "shared_generators": Correction("compiling rewinds the random generators under other threads", NOTHING),
+    "inner_gradients": Correction("a function that calls autograd.grad is not captured", NOTHING),
+    "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
+    "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
+    "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
+    "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
+    "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),
+}
+
+_trace: Any = None  # the one in progress, under Dynamo's compile lock
 
 
-def _defer_log(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo sends only the deferred messages of the outermost function."""
-    return original(variable, tx.output.root_tx, args, kwargs)
+def corrects(name: str, method: str, only_if: object = True) -> Callable[[Any], Any]:
+    """The function is called in place of Dynamo's `method`, with that as its first argument."""
+
+    def register(function: Any) -> Any:
+        if only_if:
+            private(path := f"torch._dynamo.{method}", name)
+            CORRECTIONS[name].patches[path] = function
+        return function
+
+    return register
 
 
-def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """Libraries replace `forward` on a class. One of its instances is enough to watch that."""
-    kind, watched = type(module.value), vars(tx.output).setdefault("ortmodule_watched_classes", set())
-    if module.source and kind not in watched and isinstance(getattr(kind, "forward", None), types.FunctionType):
-        install_guard(AttrSource(TypeSource(module.source), "forward").make_guard(GuardBuilder.CLOSURE_MATCH))
-        watched.add(kind)
-    return original(module, tx, *args, **kwargs)
-
-
-def _unpack_module(original: Any, module: Any, tx: Any) -> Any:
-    """A ParameterList iterates by a generator, which older Dynamos unpack only when forced."""
-    if getattr(module.value_type, "__iter__", None) is not nn.ParameterList.__iter__:
-        return original(module, tx)
-    iterate = VariableTracker.build(tx, nn.ParameterList.__iter__)
-    return tx.inline_user_function_return(iterate, [module], {}).force_unpack_var_sequence(tx)
-
-
-def _guard_no_hooks(original: Any, builder: Any, guard: Any) -> None:
-    """A hook that takes keywords is also among the plain ones. On a small model, guards are a fifth of a step."""
-    if not guard.name.endswith("_with_kwargs"):
-        original(builder, guard)
-
-
-def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
-    """Dynamo replays changes to a full deque wrongly."""
-    if isinstance(value, collections.deque) and value.maxlen is not None:
-        _end_graph("forward uses a deque of bounded length")
-    return original(builder, value)
-
-
-def _never(*_: Any) -> bool:
-    """Python's generators are to run for real: Dynamo would keep the draws that it made while tracing."""
-    return False
-
-
-def _create_proxy(refused: Mapping[Any, str], original: Any, tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
-    tx = tracer.output_graph.current_tx
-    site = tx.f_code, tx.instruction_pointer
-    if kind.startswith("call") and site in refused:
-        _end_graph(refused[site])
-    if kind.startswith("call") and len(tracer.graph.nodes) > MAX_OPERATIONS:
-        _end_graph(f"the graph has over {MAX_OPERATIONS:,} operations")
-    proxy = original(tracer, kind, *args, **kwargs)
-    proxy.node.meta[CALL_SITE] = site
-    return proxy
+@contextlib.contextmanager
+def corrected_dynamo(names: Iterable[str], trace: Trace) -> Iterator[None]:
+    """To be held with Dynamo's compile lock, so that no other compilation sees the change."""
+    global _trace
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            for path, correction in CORRECTIONS[name].patches.items():
+                owner, _, method = path.rpartition(".")
+                stack.enter_context(mock.patch.object(optional(owner), method, _around(optional(path), correction)))
+        outer, _trace = _trace, trace
+        try:
+            yield
+        finally:
+            _trace = outer
 
 
 def _around(original: Callable[..., Any], correction: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: correction(original, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def corrected_dynamo(refused: Mapping[Any, str]) -> Iterator[None]:
-    """To be held with Dynamo's compile lock, so that no other compilation sees the change.
+def end_graph(reason: str) -> NoReturn:
+    raise unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
 
-    The graph also ends at each call site in `refused`, for the reason given there.
-    """
-    corrections: list[tuple[type, str, Callable[..., Any]]] = [
-        (TensorVariable, "_method_register_hook", _register_hook),
-        (AutogradFunctionContextVariable, "call_method", _context_method),
-        (CheckpointHigherOrderVariable, "_call_function", _checkpoint),
-        (DebuggingVariable, "call_function", _defer_log),
-        (UnspecializedNNModuleVariable, "call_function", _call_module),
-        (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_no_hooks),
-        (VariableBuilder, "_wrap", _wrap_value),
-        (UserDefinedObjectVariable, "is_supported_random", _never),
-        (RandomVariable, "is_supported_random_obj", _never),
-        (SubgraphTracer, "create_proxy", functools.partial(_create_proxy, refused)),
-    ]
-    if hasattr(GuardManager, "add_dimension_marking_guard"):  # marks are hints, and sizes have guards of their own
-        corrections.append((GuardManager, "add_dimension_marking_guard", _never))
-    if hasattr(VariableTracker, "force_unpack_var_sequence"):
-        corrections.append((UnspecializedNNModuleVariable, "unpack_var_sequence", _unpack_module))
-    with contextlib.ExitStack() as stack:
-        for owner, name, correction in corrections:
-            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), correction)))
-        yield
+
+def _once(tx: Any, *key: Any) -> bool:
+    """True the first time in a graph."""
+    seen = vars(tx.output).setdefault("ortmodule_seen", set())
+    return key not in seen and not seen.add(key)
+
+
+# The front end's own hooks
+
+
+@corrects("capture", "output_graph.SubgraphTracer.create_proxy")
+def _create_proxy(original: Any, tracer: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    tx = tracer.output_graph.current_tx
+    site = tx.f_code, tx.instruction_pointer
+    if kind.startswith("call"):
+        _trace.before_call(site, args)
+        if len(tracer.graph.nodes) > MAX_OPERATIONS:
+            end_graph(f"the graph has over {MAX_OPERATIONS:,} operations")
+        if is_handled(tx):
+            end_graph("an `except` may catch an operator's error")
+    proxy = original(tracer, kind, target, args, *rest, **options)
+    proxy.node.meta[CALL_SITE] = site
+    return proxy
+
+
+@corrects("capture", "symbolic_convert.InstructionTranslatorBase.enter_ctx")
+def _enter_context(original: Any, tx: Any, manager: Any, instruction: Any) -> Any:
+    note_context(tx, manager)
+    return original(tx, manager, instruction)
+
+
+@corrects("split_functions", "output_graph.OutputGraph.compile_subgraph")
+def _compile_subgraph(original: Any, output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+    if reason.graph_break:
+        _trace.before_break(reason)
+    return original(output, tx, reason, *args, **kwargs)
+
+
+@corrects("release", "guards.CheckFunctionManager.__init__")
+def _make_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
+    original(manager, *args, **kwargs)
+    _trace.on_guards(manager)
+
+
+# Autograd
+
+
+@corrects("tensor_hooks", "variables.TensorVariable._method_register_hook")
+def _register_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not tensor.source:
+        end_graph("a hook is registered on a tensor that forward computes")
+    return original(tensor, *args, **kwargs)
+
+
+@corrects("custom_functions", "side_effects.SideEffects.store_attr")
+def _store_attribute(original: Any, effects: Any, owner: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """A traced backward gets zeros for absent gradients, and sees Python's state as it was during forward."""
+    if isinstance(owner, variables.misc.AutogradFunctionContextVariable):
+        if name == "materialize_grads":
+            end_graph("an autograd.Function calls set_materialize_grads")
+        if not _is_settled(value.realize()):
+            end_graph("an autograd.Function keeps an object that may change before backward")
+    return original(effects, owner, name, value, *args, **kwargs)
+
+
+def _is_settled(variable: Any) -> bool:
+    """What forward has made itself is, unless it holds something that is not."""
+    try:
+        kind = variable.python_type()
+    except NotImplementedError:  # an attribute that is being deleted, say
+        return True
+    is_object = isinstance(variable, variables.UserDefinedObjectVariable)
+    if variable.source and (is_object or issubclass(kind, list | dict | set | collections.deque)):
+        return False
+    items = vars(variable).get("items", ())
+    return all(_is_settled(item.realize()) for item in (items.values() if isinstance(items, dict) else items))
+
+
+@corrects("checkpoints", "variables.higher_order_ops.CheckpointHigherOrderVariable._call_function")
+def _checkpoint(original: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    reentrant = "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() in (True, None)
+    tensors = [x for x in (argument.realize() for argument in args) if isinstance(x, variables.TensorVariable)]
+    if reentrant and not any(x.as_proxy().node.meta["example_value"].requires_grad for x in tensors):
+        end_graph("no input of a reentrant checkpoint requires a gradient")  # so eager gives its parameters none
+    return original(checkpoint, tx, args, kwargs)
+
+
+@corrects("inner_gradients", "variables.TorchInGraphFunctionVariable.call_function")
+def _call_torch(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo gives up the whole function, since Inductor's results have no gradients among them. Ours do."""
+    if function.value is torch.autograd.grad:
+        end_graph("autograd.grad is called")
+    return original(function, *args, **kwargs)
+
+
+# Python
+
+
+@corrects("integer_arithmetic", "variables.SymNodeVariable.create")
+def _compute_number(original: Any, tx: Any, proxy: Any, *args: Any, **kwargs: Any) -> Any:
+    """A symbolic integer ignores the digits of `round`."""
+    node = proxy.node
+    has_digits = node.target in (round, "__round__") and len(node.args) + len(node.kwargs) > 1
+    if has_digits and isinstance(node.all_input_nodes[0].meta.get("example_value"), torch.SymInt):
+        end_graph("a size that changes is rounded to digits")
+    return original(tx, proxy, *args, **kwargs)
+
+
+def _guard_absence(table: Any, name: str) -> None:
+    guard = getattr(GuardBuilder, "DICT_NOT_CONTAINS", None)
+    options = {} if guard else {"invert": True}
+    install_guard(table.make_guard(functools.partial(guard or GuardBuilder.DICT_CONTAINS, key=name, **options)))
+
+
+@corrects("changed_names", "symbolic_convert.InstructionTranslatorBase.load_builtin")
+def _load_builtin(original: Any, tx: Any, instruction: Any) -> Any:
+    """A later cell of a notebook may define a global of that name."""
+    name, scope = instruction.argval, tx.f_globals
+    if name not in scope and is_users(tx.f_code.co_filename) and _once(tx, id(scope), name):
+        _guard_absence(source.GlobalSource(tx.output.install_global_by_id("___scope", scope)), name)
+    return original(tx, instruction)
+
+
+@corrects("changed_names", "variables.UserDefinedObjectVariable.get_source_by_walking_mro")
+def _find_in_class(original: Any, variable: Any, *args: Any) -> Any:
+    """A method may be replaced, and what a class inherits it may later get of its own."""
+    kind, name, found = type(variable.value), args[-1], original(variable, *args)
+    member = inspect.getattr_static(kind, name)
+    if member is not vars(nn.Module).get(name) and _once(current_frame(), kind, name):
+        if name not in vars(kind):
+            _guard_absence(source.TypeDictSource(variable.cls_source), name)
+        if isinstance(member, types.FunctionType):
+            install_guard(found.make_guard(GuardBuilder.CLOSURE_MATCH))
+        elif isinstance(member, classmethod | staticmethod):
+            install_guard(source.AttrSource(found, "__func__").make_guard(GuardBuilder.CLOSURE_MATCH))
+    return found
+
+
+@corrects("changed_names", "variables.UnspecializedNNModuleVariable.call_function")
+def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Libraries replace `forward` on a class. One of its instances is enough to watch that."""
+    kind = type(module.value)
+    if module.source and isinstance(getattr(kind, "forward", None), types.FunctionType) and _once(tx, kind):
+        forward = source.AttrSource(source.TypeSource(module.source), "forward")
+        install_guard(forward.make_guard(GuardBuilder.CLOSURE_MATCH))
+    return original(module, tx, *args, **kwargs)
+
+
+@corrects("closures", "variables.UserFunctionVariable.bind_args")
+def _bind_arguments(original: Any, function: Any, tx: Any, *args: Any) -> Any:
+    """A method of an object made in forward has no source. Its closure would be neither guarded nor written to."""
+    plain = function.fn
+    has_state = isinstance(plain, types.FunctionType) and set(plain.__code__.co_freevars) - {"__class__"}
+    if has_state and not function.get_source() and is_users(plain.__code__.co_filename):
+        name = tx.store_global_weakref_by_id("___function", plain)
+        function = variables.UserFunctionVariable(plain, source=source.GlobalWeakRefSource(name))
+    return original(function, tx, *args)
+
+
+@corrects("containers", "variables.builder.VariableBuilder._wrap")
+def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
+    """Dynamo replays changes to a full deque wrongly, and checks the order that an OrderedDict had before any move."""
+    if isinstance(value, collections.deque) and value.maxlen is not None:
+        end_graph("forward uses a deque of bounded length")
+    if isinstance(value, collections.OrderedDict) and len(value) > 1:
+        install_guard(builder.source.make_guard(_guard_order))
+    return original(builder, value)
+
+
+def _guard_order(builder: Any, guard: Any) -> None:
+    keys_of, table = collections.OrderedDict.keys, builder.get(guard)
+    if id(table) in builder.key_order_guarded_dict_ids:
+        check = [f"list(keys_of({builder.arg_ref(guard)})) == keys"]
+        scope = guard_scope() | {"keys_of": keys_of, "keys": list(keys_of(table))}
+        builder.add_python_lambda_leaf_guard_to_root(check, check, scope)
+
+
+@corrects("containers", "symbolic_convert.InstructionTranslatorBase._load_attr")
+def _load_attribute(original: Any, tx: Any, *args: Any) -> Any:
+    if tx.current_instruction.argval == "move_to_end":
+        end_graph("an OrderedDict is reordered")
+    return original(tx, *args)
+
+
+@corrects("python_random", "variables.UserDefinedObjectVariable.is_supported_random")
+@corrects("python_random", "variables.misc.RandomVariable.is_supported_random_obj")
+def _never(*_: Any) -> bool:
+    """Python's generators are to run for real: Dynamo would keep the draws that it made while tracing."""
+    return False
+
+
+@corrects("log_messages", "variables.misc.DebuggingVariable.call_function")
+def _defer_log(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo sends only the deferred messages of the outermost function."""
+    return original(variable, tx.output.root_tx, args, kwargs)
+
+
+@corrects(
+    "parameter_lists",
+    "variables.UnspecializedNNModuleVariable.unpack_var_sequence",
+    only_if=optional("torch._dynamo.variables.VariableTracker.force_unpack_var_sequence"),
+)
+def _unpack_module(original: Any, module: Any, tx: Any) -> Any:
+    """A ParameterList iterates by a generator, which older Dynamos unpack only when forced."""
+    if getattr(module.value_type, "__iter__", None) is not nn.ParameterList.__iter__:
+        return original(module, tx)
+    iterate = variables.VariableTracker.build(tx, nn.ParameterList.__iter__)
+    return tx.inline_user_function_return(iterate, [module], {}).force_unpack_var_sequence(tx)
+
+
+# On a small model, guards are a fifth of a step.
+
+
+@corrects("fewer_guards", "guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT")
+def _guard_no_hooks(original: Any, builder: Any, guard: Any) -> None:
+    """A hook that takes keywords is also among the plain ones."""
+    if not guard.name.endswith("_with_kwargs"):
+        original(builder, guard)
+
+
+_MARKS = "guards.GuardManager.add_dimension_marking_guard"
+
+
+@corrects("fewer_guards", _MARKS, only_if=optional(f"torch._dynamo.{_MARKS}"))
+@corrects("fewer_guards", "guards.GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS")
+def _no_guard(*_: Any) -> None:
+    """Marks on dimensions are hints, and sizes have guards of their own. Hooks on saved tensors are never traced."""

@@ -10,11 +10,11 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
 from ortmodule.capture.layouts import GradientLayouts
+from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.saved_tensors import check_saved_tensors, saved_storages, storage_of
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
@@ -22,6 +22,8 @@ from ortmodule.capture.tracer import Tracer
 from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf, root_of
 from ortmodule.fallback import Uncapturable
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, name_of, new_value, type_of
+
+is_traceable_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 
 PARAMETER_PREFIX = "_original_module."
 

@@ -7,66 +7,48 @@ only while a frame compiles.
 
 import collections
 import contextlib
-import gc
 import inspect
 import itertools
-import logging
 import sys
 import threading
-import traceback
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.autograd.function import FunctionCtx
 from torch.nn.modules import module as nn_module
 
+from ortmodule.capture import interrupts, rewinding
 from ortmodule.capture.audit import Audit, under_a_mode
-from ortmodule.capture.corrections import corrected_dynamo
-from ortmodule.fallback import Cause, Uncapturable, is_users, users_line
+from ortmodule.capture.conversion import Converter, Outcome, compiling
+from ortmodule.capture.private import optional, private
+from ortmodule.fallback import Cause, is_ours
 from ortmodule.skipping.outputs import check_names, keep_only
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
 
-_SETTINGS = {
-    "recompile_limit": sys.maxsize,
-    "accumulated_recompile_limit": sys.maxsize,
-    "skip_nnmodule_hook_guards": False,
-    "skip_no_tensor_aliasing_guards_on_parameters": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to()` and `requires_grad_` leave a module's dict as it is
-    "allow_unspec_int_on_nn_module": True,  # a step counter becomes a symbol instead of a compilation each step
-    "allow_empty_graphs": True,  # or a function that once did nothing is never looked at again
-    "allow_rnn": True,
-    "use_numpy_random_stream": True,
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
-    "optimize_ddp": False,  # backward is split for DDP already
-    "capture_scalar_outputs": False,
-    "capture_dynamic_output_shape_ops": False,
-    "suppress_errors": False,
-    "record_runtime_overhead": False,
-    "run_gc_after_compile": False,
-    "log_compilation_metrics": False,
-}
+set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame")
+is_skipped = private("torch._dynamo.trace_rules.check")
+CatchErrorsWrapper = private("torch._dynamo.convert_frame.CatchErrorsWrapper")
+Hooks = private("torch._dynamo.hooks.Hooks")
+Verdict = private("torch._dynamo.types.ConvertFrameReturn")
+Strategy = private("torch._dynamo.types.FrameExecStrategy")
+SKIP = private("torch._dynamo.types.FrameAction.SKIP")
+
 _GLOBAL_HOOKS = [
-    getattr(nn_module, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    private(f"torch.nn.modules.module._global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 # Newer versions of torch count each region's cache entries apart, so that ours do not use up torch.compile's limit.
-_REGIONS = getattr(eval_frame, "_next_isolate_recompiles_id", itertools.count())
-_set_region = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", int)
-_OURS = str(Path(__file__).parents[1])
+_REGIONS = optional("torch._dynamo.eval_frame._next_isolate_recompiles_id", itertools.count())
+_set_region = optional("torch._dynamo.eval_frame.set_eval_frame_isolate_recompiles_id", int)
 _TORCH_MODULES = str(Path(nn_module.__file__).parent)
 _FORWARDS = ("forward", "torch_dynamo_resume_in_forward")
-_RUN_EAGERLY = ConvertFrameReturn(apply_to_code=False)
-_RUN_ALL_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
-_NEVER_TRACE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+# What a training step does besides computing a loss.
+_AFTER_FORWARD = (str(Path(torch.optim.__file__).parent), torch.autograd.graph.__file__)
 
 
 class Client(Protocol):
@@ -78,13 +60,6 @@ class Client(Protocol):
     def note_fallback(self, cause: Cause) -> None: ...
 
 
-def _dynamo_settings() -> dict[str, Any]:
-    # A log message is sent after the graph instead of ending it. Libraries add methods such as `warning_once`.
-    logs = {method for name, method in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}
-    settings = _SETTINGS | {"reorderable_logging_functions": config.reorderable_logging_functions | logs}
-    return {name: value for name, value in settings.items() if hasattr(config, name)}
-
-
 def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
@@ -94,150 +69,157 @@ def _call_for(outputs: Sequence[str], forward: Callable[..., Any], args: Any, kw
     return keep_only(forward(*args, **kwargs), outputs)
 
 
-def _private_copy(function: Any) -> Any:
-    """Dynamo keeps its cache, counts and verdicts on the code object. These are then the wrapper's, and die with it."""
-    code = function.__code__.replace()
-    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 class FrontEnd:
-    def __init__(self, client: Client, retry: bool) -> None:
-        self._retry = retry
+    """`corrections` names those that are to be made. Dynamo's caches hold nothing that keeps `client` alive."""
+
+    def __init__(self, client: Client, retry: bool, corrections: Collection[str]) -> None:
+        self._retry, self._region = retry, next(_REGIONS)
+        weak, cleanups = weakref.proxy(client), list[Callable[[], None]]()
+        weakref.finalize(self, _release, cleanups).atexit = False
         # Dynamo tells cache entries apart by their callback, and does not guard on global module hooks.
-        self._callbacks: dict[Any, _Callback] = collections.defaultdict(lambda: _Callback(client))
-        self._call, self._call_for = _private_copy(_call), _private_copy(_call_for)
-        self._entries: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._region = next(_REGIONS)
+        self._callbacks: dict[Any, _Callback] = collections.defaultdict(
+            lambda: _Callback(weak, Converter(weak, corrections, cleanups))
+        )
+        self._codes: dict[tuple[int, Any], tuple[types.CodeType, types.CodeType | None]] = {}
 
     def run(self, forward: Any, args: Any, kwargs: Any, outputs: Sequence[str] = ()) -> Any:
         callback = self._callbacks[any(_GLOBAL_HOOKS) and tuple(key for hooks in _GLOBAL_HOOKS for key in hooks)]
-        entry = self._entry_for(forward.__func__) if type(forward) is types.MethodType else None
-        region, previous = _set_region(self._region), set_eval_frame(callback)  # type: ignore[arg-type]
+        if outputs:
+            entry, args, kwargs = self._own(_call_for), (outputs, forward, args, kwargs), {}
+        else:
+            entry, args, kwargs = self._entry(forward, args, kwargs)
         try:
-            if outputs:
-                result, known = self._call_for(outputs, forward, args, kwargs)
-            else:
-                result = entry(forward.__self__, *args, **kwargs) if entry else self._call(forward, args, kwargs)
+            result = interrupts.keeping_interrupts(self._under, callback, entry, args, kwargs)
         except BaseException:
-            set_eval_frame(None)
             callback.forget_failures()  # eager raised too, so the input was at fault
             raise
-        else:
-            set_eval_frame(None)
-            if callback.call.unsettled:
-                callback.settle(self._retry)
-            if outputs:
-                check_names(result, outputs, known)
-            return result
         finally:
-            _set_region(region)
-            set_eval_frame(previous)
+            rewinding.hand_back()
+        if callback.call.compiled or callback.call.unsettled:
+            callback.settle(self._retry)
+        if outputs:
+            result, known = result
+            check_names(result, outputs, known)
+        return result
 
-    def _entry_for(self, function: Any) -> Any:
-        """None where Dynamo would inline the function but not start in it, as for torch's own modules."""
-        if getattr(function, "is_driver", False):  # see opaque.py
+    def guards(self) -> list[Any]:
+        return [found for callback in self._callbacks.values() for _, found in callback.converter.compiled]
+
+    def _under(self, callback: Any, entry: Any, args: Any, kwargs: Any) -> Any:
+        """Ctrl-C can come after any call, so each switch is inside the `try` that undoes it."""
+        region, previous = -1, None
+        try:
+            region = _set_region(self._region)
+            previous = set_eval_frame(callback)
+            return entry(*args, **kwargs)
+        finally:
+            try:
+                set_eval_frame(previous)
+            finally:
+                _set_region(region)
+
+    def _entry(self, forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """Dynamo starts in the function itself where it can. Others, such as torch's own modules, it only inlines."""
+        function, bound = (
+            (forward.__func__, (forward.__self__,)) if type(forward) is types.MethodType else (forward, ())
+        )
+        if type(function) is types.FunctionType and (entry := self._own(function)):
+            return entry, (*bound, *args), kwargs
+        return self._own(_call, type(bound[0] if bound else forward)), (forward, args, kwargs), {}
+
+    def _own(self, function: Any, kind: type | None = None) -> Any:
+        """Dynamo keeps its cache, counts and verdicts on the code object. A copy makes them this wrapper's."""
+        if "is_driver" in function.__dict__:  # see opaque.py
             return function
-        if function not in self._entries:
-            can_start = type(function) is types.FunctionType and not trace_rules.check(function.__code__)
-            self._entries[function] = _private_copy(function) if can_start else None
-        return self._entries[function]
+        code = function.__code__
+        if (known := self._codes.get((id(code), kind))) is None:
+            can_start = function in (_call, _call_for) or not (is_skipped(code) or is_ours(code.co_filename))
+            known = self._codes[id(code), kind] = code, code.replace() if can_start else None
+        if known[1] is None:
+            return None
+        copy = types.FunctionType(known[1], function.__globals__, None, function.__defaults__, function.__closure__)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+
+def _release(cleanups: list[Callable[[], None]]) -> None:
+    """Cache entries hang on code objects, where the garbage collector cannot see them."""
+    while cleanups:
+        cleanups.pop()()
 
 
 class _Call(threading.local):
     def __init__(self, uncompiled: Container[types.CodeType]) -> None:
         self.unsettled: list[types.CodeType] = []  # the functions that first ran uncompiled in this call
+        self.compiled: list[types.CodeType] = []
         self.audit = Audit(uncompiled)
 
 
 class _Callback:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, converter: Converter) -> None:
+        self.client, self.converter = client, converter
         self._eager: dict[types.CodeType, tuple[Cause | None, bool]] = {}  # why, and whether that is a fallback
         self.call = _Call(self._eager)
-        self._compilations: collections.Counter[types.CodeType] = collections.Counter()
-        self._refused: dict[Any, str] = {}
-        self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
-        self._convert = convert_frame.convert_frame_assert(self._compile_graph, one_graph=False)
-        self._filter = convert_frame.CatchErrorsWrapper(self._compile, Hooks())  # type: ignore[arg-type]
+        self._compilations: collections.Counter[int] = collections.Counter()  # by the id of the code
+        self._filter = CatchErrorsWrapper(self._compile, Hooks())
 
-    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
+        interrupts.raise_if_lost()
+        verdict = self._decide(frame, cache_entry, frame_state)
+        rewinding.ignore_next_rewind(sys._getframe(1))
+        return verdict
+
+    def _decide(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code = frame.f_code
         if code in self._eager:
             cause, is_fallback = self._eager[code]
             if cause and is_fallback:
                 self.client.note_fallback(cause)
-            return _RUN_EAGERLY
-        if code.co_filename.startswith(_OURS) and code not in (_call.__code__, _call_for.__code__):
-            return _NEVER_TRACE
-        if code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
-            return _RUN_ALL_EAGERLY  # an autograd.Function that ended the graph is part of that break
-        with convert_frame.compile_lock, config.patch(_dynamo_settings()), self.call.audit.paused():
-            if code.co_name.startswith(_FORWARDS) and code.co_filename.startswith(_TORCH_MODULES):
-                result = _RUN_EAGERLY if under_a_mode() else self._compile(frame, cache_entry, Hooks(), frame_state)
+            return Verdict(apply_to_code=False)
+        if is_ours(code.co_filename) and code not in (_call.__code__, _call_for.__code__):
+            return Verdict(Strategy(SKIP, SKIP))
+        first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        # An autograd.Function that ended the graph is part of that break.
+        if issubclass(type(first), FunctionCtx | torch.optim.Optimizer) or code.co_filename.startswith(_AFTER_FORWARD):
+            return Verdict(Strategy(SKIP, SKIP), apply_to_code=False)
+        with compiling(), self.call.audit.paused():
+            if not (code.co_name.startswith(_FORWARDS) and code.co_filename.startswith(_TORCH_MODULES)):
+                verdict = self._filter(frame, cache_entry, frame_state)
+            elif under_a_mode():
+                verdict = Verdict(apply_to_code=False)
             else:
-                result = self._filter(frame, cache_entry, frame_state)
+                verdict = self._compile(frame, cache_entry, Hooks(), frame_state)
         if code in self.call.unsettled:
             self.call.audit.start()
-        return result
+        return verdict
 
-    def _compile(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int = 0) -> Any:
+    def _compile(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
         code = frame.f_code
-        here = f"{code.co_filename}:{code.co_firstlineno}" if is_users(code.co_filename) else _callers_line()
-        self._compilations[code] += 1
-        if self._compilations[code] > MAX_COMPILATIONS:
-            reason = f"{code.co_name} has been compiled {MAX_COMPILATIONS} times, as what it reads keeps changing"
-            return self._run_eagerly(code, Cause(reason, here), is_fallback=True)
-        seen = len(utils.graph_break_reasons)
-        try:
-            with self.client.capturing(), self._private_state(), _older_objects_frozen():
-                result = self._convert_around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
-        except exc.BackendCompilerFailed as error:
-            raise error.inner_exception from None
-        except Exception as error:
-            cause: Cause | None = _cause_of(str(error), getattr(error, "real_stack", None), here)
-            if cause and "_fully_shard" in str(error) + str(getattr(error, "real_stack", "")):
-                # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
-                self.client.note_graph_break(Cause("FSDP's hooks run between graphs", cause.place))
-                cause = None
-            return self._run_eagerly(code, cause, is_fallback=not isinstance(error, exc.Unsupported))
-        finally:
-            reasons, utils.graph_break_reasons[seen:] = utils.graph_break_reasons[seen:], []
-        for found in reasons:
-            self.client.note_graph_break(_cause_of(found.reason, found.user_stack, here))
-        if result.guarded_code is None and result.apply_to_code:
-            cause = Cause(f"Dynamo skipped {code.co_name}", here) if convert_frame.has_tensor_in_frame(frame) else None
-            return self._run_eagerly(code, cause, is_fallback=False)
-        return result
-
-    def _convert_around_refusals(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int) -> Any:
-        """Where the graph has no form for a call, trace again with a break there."""
-        while True:
-            try:
-                with corrected_dynamo(self._refused):
-                    return self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
-            except exc.BackendCompilerFailed as error:
-                if not isinstance(refusal := error.inner_exception, Uncapturable):
-                    raise
-                self._refused[refusal.call_site] = refusal.reason
-
-    def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return self.client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
-
-    def _run_eagerly(self, code: types.CodeType, cause: Cause | None, is_fallback: bool) -> ConvertFrameReturn:
-        self._eager[code] = cause, is_fallback
-        if cause:
+        if self._compilations[id(code)] >= MAX_COMPILATIONS:
+            outcome = Outcome.too_often(code, MAX_COMPILATIONS)
+        else:
+            outcome = self.converter.convert(frame, cache_entry, hooks, frame_state, skip + 1)
+        for cause in outcome.breaks:
+            self.client.note_graph_break(cause)
+        if outcome.verdict is not None:
+            self._compilations[id(code)] += 1
+            self.call.compiled.append(code)
+            return outcome.verdict
+        self._eager[code] = outcome.failure, outcome.is_fallback
+        if outcome.failure:
             self.call.unsettled.append(code)
-        return _RUN_EAGERLY
+        return Verdict(apply_to_code=False)
 
     def forget_failures(self) -> None:
         self.call.audit.stop()
         while self.call.unsettled:
             self._eager.pop(self.call.unsettled.pop(), None)
+        while self.call.compiled:
+            self._compilations[id(self.call.compiled.pop())] -= 1
 
     def settle(self, retry: bool) -> None:
         """The call has succeeded. An uncompiled frame that only called others is a graph break, not a fallback."""
+        self.call.compiled.clear()
         computing = self.call.audit.stop()
         while self.call.unsettled:
             code = self.call.unsettled.pop(0)
@@ -251,40 +233,3 @@ class _Callback:
                 self._eager[code] = cause, True
                 if retry:
                     del self._eager[code]
-
-    @contextlib.contextmanager
-    def _private_state(self) -> Iterator[None]:
-        shared, pgo._CODE_STATE = pgo._CODE_STATE, self._dynamic_sizes
-        loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch._dynamo", "torch._subclasses"))}
-        try:
-            # Dynamo's advice is about torch.compile; what matters of it goes into the wrapper's own report.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module=r"torch\._dynamo")
-                for logger, level in loggers.items():
-                    logger.setLevel(logging.CRITICAL if level in (logging.NOTSET, logging.WARNING) else level)
-                yield
-        finally:
-            pgo._CODE_STATE = shared
-            for logger, level in loggers.items():
-                logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _older_objects_frozen() -> Iterator[None]:
-    """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
-    if gc.get_freeze_count():  # the program manages this itself
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _callers_line() -> str:
-    return users_line(traceback.extract_stack())
-
-
-def _cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, default_place: str) -> Cause:
-    return Cause(message.strip().partition("\n")[0], users_line(stack or ()) or default_place)

@@ -7,32 +7,45 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 
 from ortmodule.capture.audit import Audit
+from ortmodule.capture.private import optional, private
 from ortmodule_kernels import buffers
 
-# It skips the dispatcher, which halves the time.
-buffers.allocate_small_with(torch._C._dynamo.guards._empty_strided_cpu)  # type: ignore[attr-defined]
+if _quick_empty := optional("torch._C._dynamo.guards._empty_strided_cpu"):  # skips the dispatcher, in half the time
+    buffers.allocate_small_with(_quick_empty)
 
-leaves = _pytree.tree_leaves
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
-map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
+leaves = private("torch.utils._pytree.tree_leaves")
+flatten = private("torch.utils._pytree.tree_flatten")
+unflatten = private("torch.utils._pytree.tree_unflatten")
+map_tensors = functools.partial(private("torch.utils._pytree.tree_map_only"), Tensor)
+after_backward = private("torch.autograd.Variable._execution_engine.queue_callback")
 unobserved = Audit.paused
-_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-set_grad_mode = torch._C._set_grad_enabled
-without_modes = torch.utils._python_dispatch._disable_current_modes
-without_autocast = torch._C._DisableAutocast
-is_profiling = torch._C._autograd._profiler_enabled
-backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
-backward_is_complete = torch.autograd._is_checkpoint_valid  # neither `grad` nor `backward(inputs=...)` started it
+set_grad_mode = private("torch._C._set_grad_enabled")
+without_modes = private("torch.utils._python_dispatch._disable_current_modes")
+without_autocast = private("torch._C._DisableAutocast")
+is_profiling = private("torch._C._autograd._profiler_enabled")
+is_dispatched = private("torch._C._dispatch_has_kernel")
+backward_retains_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+# Neither `grad` nor `backward(inputs=...)` started it.
+backward_is_complete = private("torch.autograd._is_checkpoint_valid")
+
+_flatten_with_paths = private("torch.utils._pytree.tree_flatten_with_path")
+_saved_tensor_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
+_is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
+_is_functorch_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor")
+_is_transforming = private("torch._C._are_functorch_transforms_active")
+_is_jit_tracing = private("torch._C._is_tracing")
+_is_fx_tracing = private("torch.fx._symbolic_trace.is_fx_symbolic_tracing")
+_has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
+for _name in ("_version", "_base", "_backward_hooks", "_is_zerotensor"):
+    private(f"torch.Tensor.{_name}")
+private("torch.autograd.forward_ad._current_level")
 
 
 def checkpoint_pack_hook() -> Any:
     """The hook by which a non-reentrant checkpoint, in either of its runs, takes what is saved now; or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = _saved_tensor_hooks(False)
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
@@ -43,17 +56,17 @@ def has_visible_gradient(x: Tensor) -> bool:
 
 def named_leaves(tree: Any) -> list[tuple[list[Any], Any]]:
     """Each leaf of nested containers, with the keys, indices and attribute names that lead to it."""
-    paths, _ = _pytree.tree_flatten_with_path(tree)
+    paths, _ = _flatten_with_paths(tree)
     return [([str(step).strip("[].'") for step in path], leaf) for path, leaf in paths]
 
 
 def active_transform() -> str | None:
     """What torch is doing around this call that needs to see the module's own operators."""
-    if torch._C._are_functorch_transforms_active():
+    if _is_transforming():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting():
+    if _is_jit_tracing() or _is_fx_tracing() or torch.compiler.is_exporting():
         return "tracing"
     return None
 
@@ -159,7 +172,7 @@ def has_effect(op: Any) -> bool:
 
 
 def has_kernel(op: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return _has_kernel(op.name(), key)
 
 
 def may_alias(op: Any) -> bool:

@@ -8,17 +8,23 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ortmodule.capture import internals
 from ortmodule.capture.corrections import CALL_SITE
+from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable, is_users
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
+
+enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatcher")
+HigherOrderOperator = private("torch._ops.HigherOrderOperator")
+_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes")
+tracing_context = private("torch._guards.TracingContext.get")
+count_transforms = private("torch._C._functorch.get_dynamic_layer_stack_depth")
+below_autograd = private("torch._C._AutoDispatchBelowADInplaceOrView")
+leave_vmap = private("torch._C._functorch._vmap_decrement_nesting")
 
 # Calls that need autograd above the tracer, or that change state which a graph cannot hold.
 _REFUSED = re.compile(
@@ -129,6 +135,8 @@ class Interpreter(fx.Interpreter):
         return result
 
     def autograd_function(self, forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        if options.keys() - {"non_differentiable_idx", "saved_for_backward_idx"}:
+            raise NotImplementedError("an autograd.Function changes its input in place, or sets a gradient's dtype")
         recorder, tracer = self.recorder, self.tracer
         inputs = [tracer.read(x) if isinstance(x, Tensor) else None for x in args]
         with torch.no_grad():
@@ -197,20 +205,20 @@ def fake_like(example: Tensor) -> Tensor:
 def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
     """Fake tensors (by default Dynamo's), no autograd, and the caller's autocast; all undone afterwards."""
     symbols = Symbols(is_guarded=fake_mode is None)
-    fake_mode = fake_mode or torch._guards.TracingContext.get().fake_mode
+    fake_mode = fake_mode or tracing_context().fake_mode
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
+    transforms = count_transforms()
     try:
         with (
             _disable_current_modes(),
             fake_mode,
             enable_python_dispatcher(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            below_autograd(),
         ):
             yield symbols
     finally:
-        while torch._C._functorch.get_dynamic_layer_stack_depth() > transforms:
-            torch._C._functorch._vmap_decrement_nesting()  # the other transforms are refused before they begin
+        while count_transforms() > transforms:
+            leave_vmap()  # the other transforms are refused before they begin
         torch.set_grad_enabled(grad_mode)
         torch.set_autocast_cache_enabled(cache)
 

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
+from ortmodule.capture.private import private
 from ortmodule.capture.symbols import SYMBOLIC, memory_order
 from ortmodule.executor.boundary import Boundary, Output
+
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode")
+unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
 
 
 class _Layout(NamedTuple):

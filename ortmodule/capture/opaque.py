@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import eval_frame, graph_break
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_scalar, is_concrete_int
-from torch.utils._python_dispatch import _disable_current_modes
+
+from ortmodule.capture import internals
+from ortmodule.capture.private import UnsupportedTorch, private
+
+graph_break = private("torch._dynamo.graph_break")
+skip_code = private("torch._dynamo.eval_frame.skip_code")
+unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
 
 __all__ = ["driver", "graph_break", "guard_scalar", "is_concrete_int", "one_graph", "real_tensors"]
 
@@ -20,7 +24,8 @@ _numbers = itertools.count()
 
 def driver(function: _Function) -> _Function:
     """`function` runs as plain Python, and may call `one_graph` functions or other drivers, which are then captured."""
-    eval_frame.skip_code(function.__code__)
+    with contextlib.suppress(UnsupportedTorch):  # then nothing is captured
+        skip_code(function.__code__)
     vars(function)["is_driver"] = True
     return function
 
@@ -40,5 +45,5 @@ def one_graph(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Inside a capture, compute for real and unrecorded."""
-    with unset_fake_temporarily(), _disable_current_modes(), torch._C._DisableAutocast():
+    with unset_fake_temporarily(), internals.without_modes(), internals.without_autocast():
         yield

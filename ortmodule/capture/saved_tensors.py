@@ -10,11 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch._ops import HigherOrderOperator
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortmodule.capture import internals
+from ortmodule.capture.private import private
 from ortmodule.fallback import Uncapturable
+
+HigherOrderOperator = private("torch._ops.HigherOrderOperator")
 
 
 class FailsInBackward(Uncapturable):

@@ -10,15 +10,18 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortmodule.capture import internals
 from ortmodule.capture.aliases import Alias, View
+from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import is_dense, memory_order, overlaps_itself
 from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
+
+FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
+unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
+TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
 _WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
@@ -47,7 +50,7 @@ class Tracer(TorchDispatchMode):
             real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
             if real is None or real.requires_grad:
                 raise NotImplementedError("a tensor reaches an operator without being an input of the graph")
-            with unset_fake_temporarily(), torch.utils._python_dispatch._disable_current_modes():
+            with unset_fake_temporarily(), internals.without_modes():
                 data = real.tolist()
             of, g = self.recorder.symbols.type_of(real), self.recorder.g
             array = g.constant(data, of.dtype) if 0 not in of.shape else g.full(of, 0)
@@ -152,7 +155,7 @@ class _Opener(TorchDispatchMode):
 
 
 def _is_dispatched(op: Any) -> bool:
-    return op.namespace not in ("prim", "profiler") and torch._C._dispatch_has_kernel(op.name())
+    return op.namespace not in ("prim", "profiler") and internals.is_dispatched(op.name())
 
 
 def _is_running_statistic(op: Any, arguments: list[Any], tensor: Tensor) -> bool:

@@ -11,26 +11,31 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch._decomp import decomposition_table
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
 from ortmodule.capture import internals
 from ortmodule.capture.interpreter import tracing
+from ortmodule.capture.private import EXPORT, optional, private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable, users_line
 from ortmodule.graph.values import new_value
 
+decomposition_table = private("torch._decomp.decomposition_table", EXPORT)
+ConstantSource = private("torch._dynamo.source.ConstantSource", EXPORT)
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", EXPORT)
+DataDependentOutputException = private("torch._subclasses.fake_tensor.DataDependentOutputException", EXPORT)
+DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutputShapeException", EXPORT)
+
 _READS_DATA = (
     symbolic_shapes.GuardOnDataDependentSymNode,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
 )
 
 
@@ -75,7 +80,7 @@ def _capture(
     decompositions: Mapping[Any, Callable[..., Any]],
 ) -> Whole:
     sizes = symbolic_shapes.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    mode = fake_tensor.FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
     owned = dict([*module.named_parameters(), *module.named_buffers()])
     fakes: list[Any] = [
         _symbolic(mode, x, shape, index) for index, (x, shape) in enumerate(zip(inputs.values(), shapes))
@@ -149,17 +154,18 @@ def _conditions(sizes: Any, ignored: set[int]) -> list[Any]:
 @contextlib.contextmanager
 def _as_for_export() -> Iterator[None]:
     """Libraries skip their checks of values when they see these flags, and torch its device-specific fused layers."""
-    compiler, attention = torch.compiler, torch.backends.mha
-    before = compiler._is_compiling_flag, compiler._is_exporting_flag, attention.get_fastpath_enabled()
-    compiler._is_compiling_flag = compiler._is_exporting_flag = True
-    attention.set_fastpath_enabled(False)
-    mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
+    attention = torch.backends.mha
+    with contextlib.ExitStack() as stack:
+        if session_flags := optional("torch.compiler._session_flags"):
+            keys = (optional(f"torch.compiler._IS_{name}") for name in ("COMPILING", "EXPORTING"))
+            stack.enter_context(session_flags(*keys))
+        else:
+            stack.enter_context(mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         yield
-    finally:
-        compiler._is_compiling_flag, compiler._is_exporting_flag = before[:2]
-        attention.set_fastpath_enabled(before[2])
-        torch.backends.mkldnn.enabled = mkldnn
 
 
 class _Decomposer(Tracer):
@@ -209,6 +215,6 @@ class _Decomposer(Tracer):
             return self._decompositions.get(op)
         if op.namespace == "prims":
             return op.impl_aten
-        if op.is_view or not torch._C._dispatch_has_kernel(op.name()):
+        if op.is_view or not internals.is_dispatched(op.name()):
             return None
         return op.decompose if internals.has_kernel(op, "CompositeImplicitAutograd") else decomposition_table.get(op)

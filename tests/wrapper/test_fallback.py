@@ -116,6 +116,10 @@ def computes_in_a_broken_loop(m, x):
     return m.body(x)
 
 
+# Without its source, a function cannot be split.
+computes_in_a_broken_loop.__code__ = computes_in_a_broken_loop.__code__.replace(co_firstlineno=1)
+
+
 def unsupported_operator(m, x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.body(x),))
 

@@ -1,0 +1,207 @@
+"""One frame through Dynamo: compiled, split around its loops, or left to eager with a cause."""
+
+import collections
+import contextlib
+import functools
+import gc
+import logging
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ortmodule.capture.corrections import corrected_dynamo, end_graph
+from ortmodule.capture.private import private
+from ortmodule.capture.rewinding import without_rewinding
+from ortmodule.capture.splitting import Splitter
+from ortmodule.capture.wording import cause_of
+from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_line
+
+config = private("torch._dynamo.config")
+compile_lock = private("torch._dynamo.convert_frame.compile_lock")
+converter_for = private("torch._dynamo.convert_frame.convert_frame_assert")
+has_tensor_in_frame = private("torch._dynamo.convert_frame.has_tensor_in_frame")
+BackendFailed = private("torch._dynamo.exc.BackendCompilerFailed")
+Unsupported = private("torch._dynamo.exc.Unsupported")
+Guards = private("torch._dynamo.guards.GuardManagerWrapper")
+GuardedCode = private("torch._dynamo.types.GuardedCode")
+verdict_for = private("torch._dynamo.types.wrap_guarded_code")
+CompileId = private("torch._guards.CompileId")
+pgo = private("torch._dynamo.pgo")
+break_reasons = private("torch._dynamo.utils.graph_break_reasons")
+
+_SETTINGS = {
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to()` and `requires_grad_` leave a module's dict as it is
+    "skip_guards_on_constant_func_defaults": False,
+    "allow_unspec_int_on_nn_module": True,  # a step counter becomes a symbol instead of a compilation each step
+    "allow_empty_graphs": True,  # or a function that once did nothing is never looked at again
+    "allow_rnn": True,
+    "use_numpy_random_stream": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
+    "optimize_ddp": False,  # backward is split for DDP already
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "nested_graph_breaks": False,
+    "suppress_errors": False,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+    "log_compilation_metrics": False,
+}
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    # A log message is sent after the graph instead of ending it. Libraries add methods such as `warning_once`.
+    logs = {method for name, method in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}
+    settings = _SETTINGS | {"reorderable_logging_functions": config.reorderable_logging_functions | logs}
+    with compile_lock, config.patch({name: value for name, value in settings.items() if hasattr(config, name)}):
+        yield
+
+
+@dataclass
+class Outcome:
+    verdict: Any = None  # Dynamo's, with the code to run. Without one, the frame runs in eager.
+    breaks: list[Cause] = field(default_factory=list)
+    failure: Cause | None = None
+    is_fallback: bool = False  # even if the function computes nothing itself
+
+    @staticmethod
+    def too_often(code: types.CodeType, times: int) -> "Outcome":
+        reason = f"{code.co_name} has been compiled {times} times, as what it reads keeps changing"
+        cure = "pass what changes as a tensor, or keep it out of this function"
+        return Outcome(failure=Cause(reason, _place_of(code), cure=cure), is_fallback=True)
+
+
+class _Split(BaseException):
+    """Ends a trace. Dynamo lets only a BaseException through unchanged."""
+
+
+class Converter:
+    def __init__(self, client: Any, corrections: Collection[str], cleanups: list[Callable[[], None]]) -> None:
+        self._client, self._corrections, self._cleanups = client, corrections, cleanups
+        self._refused: dict[Any, str] = {}  # the calls at which a graph ends, and why
+        self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
+        self._convert = converter_for(self._compile_graph, one_graph=False)
+        self._splitter = Splitter()
+        self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
+
+    def convert(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Outcome:
+        code = self._code = frame.f_code
+        here, seen = _place_of(code), len(break_reasons)
+        try:
+            with self._client.capturing(), self._private_state(), without_rewinding(), _older_objects_frozen():
+                verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
+        except _Split as split:
+            return Outcome(self._verdict_for(split.args[0]))
+        except BackendFailed as error:
+            if isinstance(error.inner_exception, Untrusted):
+                return Outcome(failure=Cause(str(error.inner_exception), here), is_fallback=True)
+            raise error.inner_exception from None
+        except Exception as error:
+            return self._after_failure(error, here)
+        finally:
+            reasons, break_reasons[seen:] = break_reasons[seen:], []
+        if verdict.guarded_code is None and verdict.apply_to_code:
+            skipped = Cause(f"{code.co_name} is not a function that can be traced", here)
+            return Outcome(failure=skipped if has_tensor_in_frame(frame) else None)
+        if verdict.guarded_code is not None:
+            self.compiled.append((code, verdict.guarded_code.guard_manager))
+        return Outcome(verdict, [cause_of(found.reason, found.user_stack, here) for found in reasons])
+
+    def _after_failure(self, error: Exception, here: str) -> Outcome:
+        stack = getattr(error, "real_stack", None) or []
+        cause = cause_of(str(error), stack, here)
+        if "_fully_shard" in f"{error}{stack}":
+            # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
+            return Outcome(breaks=[Cause("FSDP's hooks run between graphs", cause.place)])
+        if not isinstance(error, Unsupported):
+            return Outcome(failure=cause, is_fallback=True)
+        raises = str(error).startswith("Observed exception")  # which says more about this call than about the code
+        if not raises and (driver := self._driver(stack, can_resume=False)):
+            return Outcome(self._verdict_for(driver), [cause])
+        return Outcome(failure=cause)
+
+    def _around_refusals(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
+        """Where the graph has no form for a call, trace again with a break there."""
+        while True:
+            try:
+                with corrected_dynamo(self._corrections, self):
+                    return self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+            except BackendFailed as error:
+                if not isinstance(refusal := error.inner_exception, Uncapturable):
+                    raise
+                self._refused[refusal.call_site] = refusal.reason
+
+    def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        held = [self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)]
+        self._cleanups.append(held.clear)  # Dynamo puts what it gets among the user's globals
+        return lambda *arguments: held[0](*arguments)
+
+    def before_call(self, site: Any, arguments: Any) -> None:
+        if site in self._refused:
+            end_graph(self._refused[site])
+
+    def before_break(self, reason: Any) -> None:
+        leaves_rest_to_eager = reason.reason in ("step_unsupported", "comprehension_graph_break")
+        if driver := self._driver(reason.user_stack, can_resume=not leaves_rest_to_eager):
+            raise _Split(driver)
+
+    def on_guards(self, manager: Any) -> None:
+        self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))
+
+    def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> types.CodeType | None:
+        code = self._code
+        if "split_functions" not in self._corrections or not is_users(code.co_filename):
+            return None
+        line = stack[0].lineno if stack and stack[0].filename == code.co_filename else None
+        return self._splitter.split(code, line or code.co_firstlineno, can_resume)
+
+    def _verdict_for(self, driver: types.CodeType) -> Any:
+        """Dynamo runs the code of a cache entry untraced, and traces what that calls."""
+        guards = Guards()
+        if whole := [found for code, found in self.compiled if code is self._code]:  # earlier graphs keep their calls
+            guards.root.add_lambda_guard(lambda scope: not any(each.check(scope) for each in whole), ["split"], None)
+        return verdict_for(GuardedCode(driver, guards, CompileId(frame_id=0, frame_compile_id=0)))
+
+    @contextlib.contextmanager
+    def _private_state(self) -> Iterator[None]:
+        shared, pgo._CODE_STATE = pgo._CODE_STATE, self._dynamic_sizes
+        loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch._dynamo", "torch._subclasses"))}
+        try:
+            # Dynamo's advice is about torch.compile; what matters of it goes into the wrapper's own report.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+                for logger, level in loggers.items():
+                    logger.setLevel(logging.CRITICAL if level in (logging.NOTSET, logging.WARNING) else level)
+                yield
+        finally:
+            pgo._CODE_STATE = shared
+            for logger, level in loggers.items():
+                logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
+    if gc.get_freeze_count():  # the program manages this itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _place_of(code: types.CodeType) -> str:
+    own = f"{code.co_filename}:{code.co_firstlineno}"
+    return own if is_users(code.co_filename) else users_line(traceback.extract_stack())
