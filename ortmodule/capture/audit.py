@@ -11,7 +11,7 @@ import torch
 
 from ortmodule.capture.private import private
 
-TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
 _get_current_dispatch_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode")
 count_modes = private("torch._C._len_torch_dispatch_stack")
 

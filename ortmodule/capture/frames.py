@@ -75,7 +75,8 @@ class FrontEnd:
     def __init__(self, client: Client, retry: bool, corrections: Collection[str]) -> None:
         self._retry, self._region = retry, next(_REGIONS)
         weak, cleanups = weakref.proxy(client), list[Callable[[], None]]()
-        weakref.finalize(self, _release, cleanups).atexit = False
+        self.release = weakref.finalize(self, _release, cleanups)
+        self.release.atexit = False
         # Dynamo tells cache entries apart by their callback, and does not guard on global module hooks.
         self._callbacks: dict[Any, _Callback] = collections.defaultdict(
             lambda: _Callback(weak, Converter(weak, corrections, cleanups))

@@ -3,49 +3,53 @@
 import builtins
 import contextlib
 import dis
-import functools
 import inspect
 import itertools
 import types
 from typing import Any
 
+from ortmodule.capture.private import private
 from ortmodule.fallback import is_users
 
+instructions_of = private("torch._dynamo.bytecode_transformation.cleaned_instructions")
+
 _OPERATOR_ERRORS = (RuntimeError, IndexError)
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "BUILD_TUPLE", "EXTENDED_ARG")
-
-
-def note_context(tx: Any, manager: Any) -> None:
-    """Dynamo enters a `with`. An inlined frame keeps no record of what it has entered."""
-    if hasattr(manager, "cm_obj") and _suppresses(tx, manager):
-        entry = tx.next_instruction.exn_tab_entry
-        vars(tx).setdefault("ortmodule_suppressing", set()).add(entry.target.offset)
+_GLUE = ("BUILD_TUPLE", "EXTENDED_ARG", "NOP")
 
 
 def is_handled(tx: Any) -> bool:
     """`tx` is Dynamo's innermost frame."""
     while tx is not None:
-        if tx.f_code.co_exceptiontable and is_users(tx.f_code.co_filename):
-            suppressing = frozenset(getattr(tx, "ortmodule_suppressing", ()))
-            if _catches_at(tx.f_code, tx.current_instruction.offset, suppressing):
-                return True
+        in_a_block = tx.current_instruction.exn_tab_entry and is_users(tx.f_code.co_filename)
+        if in_a_block and _is_caught(tx.current_instruction, tx.instructions, _verdicts(tx)):
+            return True
         tx = getattr(tx, "parent", None)
     return False
 
 
+def note_context(tx: Any, manager: Any) -> None:
+    """Dynamo enters a `with`. An inlined frame keeps no record of what it has entered."""
+    if hasattr(manager, "cm_obj") and _suppresses(tx, manager):
+        _verdicts(tx)[tx.next_instruction.exn_tab_entry.target] = True
+
+
+def _verdicts(tx: Any) -> dict[Any, bool]:
+    """For the first instruction of each handler, whether it catches."""
+    return vars(tx).setdefault("ortmodule_handlers", {})
+
+
 def _suppresses(tx: Any, variable: Any) -> bool:
-    manager = variable.cm_obj
+    manager, effects = variable.cm_obj, tx.output.side_effects
     if isinstance(manager, contextlib._GeneratorContextManager):
-        made_here = tx.output.side_effects.has_pending_mutation_of_attr(variable, "gen")
-        code = tx.output.side_effects.load_attr(variable, "gen").get_code() if made_here else manager.gen.gi_code
-        yields = [each.offset for each in dis.get_instructions(code) if each.opname == "YIELD_VALUE"]
-        return is_users(code.co_filename) and any(_catches_at(code, offset) for offset in yields)
+        made_here = effects.has_pending_mutation_of_attr(variable, "gen")
+        code = effects.load_attr(variable, "gen").get_code() if made_here else vars(manager)["gen"].gi_code
+        instructions = instructions_of(code) if is_users(code.co_filename) else []
+        return any(each.opname == "YIELD_VALUE" and _is_caught(each, instructions, {}) for each in instructions)
     if leave := getattr(inspect.getattr_static(type(manager), "__exit__", None), "__code__", None):
         return isinstance(manager, contextlib.suppress) or (is_users(leave.co_filename) and _may_be_true(leave))
     return False
 
 
-@functools.lru_cache(1024)
 def _may_be_true(code: types.CodeType) -> bool:
     def is_false(instruction: dis.Instruction) -> bool:
         return instruction.opname == "LOAD_CONST" and not instruction.argval
@@ -56,34 +60,29 @@ def _may_be_true(code: types.CodeType) -> bool:
     )
 
 
-@functools.lru_cache(4096)
-def _catches_at(code: types.CodeType, offset: int, suppressing: frozenset[int] = frozenset()) -> bool:
-    """Follows an error from handler to handler. `finally` passes it on, as does a `with` that is not `suppressing`."""
-    entries: list[Any] = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    instructions = {each.offset: each for each in dis.get_instructions(code)}
+def _is_caught(instruction: Any, instructions: list[Any], verdicts: dict[Any, bool]) -> bool:
+    """Follows an error from handler to handler. `finally` passes it on."""
     seen = set()
-    while (entry := next((e for e in entries if e.start <= offset < e.end), None)) and entry.target not in seen:
-        seen.add(offset := entry.target)
-        if offset in suppressing:
+    while instruction.exn_tab_entry and (instruction := instruction.exn_tab_entry.target) not in seen:
+        seen.add(instruction)
+        if instruction not in verdicts:
+            following = instructions[instructions.index(instruction) + 1 :]
+            verdicts[instruction] = instruction.opname == "PUSH_EXC_INFO" and _clauses_catch(following)
+        if verdicts[instruction]:
             return True
-        if instructions[offset].opname != "PUSH_EXC_INFO":
-            continue
-        clause: int | None = offset + 2
-        while clause is not None:
-            ahead = [each for position, each in instructions.items() if position >= clause]
-            if ahead[0].opname == "POP_TOP":  # a bare `except`
-                return True
-            named = list(itertools.takewhile(lambda each: each.opname.startswith(("LOAD_", *_LOADS)), ahead))
-            if ahead[len(named)].opname != "CHECK_EXC_MATCH":
-                break
-            if any(map(_may_name_operator_error, named)):
-                return True
-            clause = next(each.argval for each in ahead if each.opname.startswith("POP_JUMP"))
     return False
 
 
-def _may_name_operator_error(instruction: dis.Instruction) -> bool:
-    if instruction.opname in ("BUILD_TUPLE", "EXTENDED_ARG"):
-        return False
-    kind = getattr(builtins, str(instruction.argval), None) if instruction.opname in _LOADS else None
+def _clauses_catch(ahead: list[Any]) -> bool:
+    """`ahead` begins with an `except` clause, or with something else that handles an exception."""
+    named = list(itertools.takewhile(lambda each: each.opname.startswith(("LOAD_", *_GLUE)), ahead))
+    names = [each for each in named if each.opname not in _GLUE]
+    if ahead[len(named)].opname != "CHECK_EXC_MATCH":
+        return not names and ahead[len(named)].opname == "POP_TOP"  # a bare `except`
+    next_clause = next(each.target for each in ahead if each.opname.startswith("POP_JUMP"))
+    return any(map(_may_name_operator_error, names)) or _clauses_catch(ahead[ahead.index(next_clause) :])
+
+
+def _may_name_operator_error(instruction: Any) -> bool:
+    kind = getattr(builtins, instruction.argval, None) if instruction.opname == "LOAD_GLOBAL" else None
     return not isinstance(kind, type) or any(issubclass(error, kind) for error in _OPERATOR_ERRORS)

@@ -18,9 +18,11 @@ from ortmodule.capture import proofs
 from ortmodule.capture.corrections import CORRECTIONS, NOTHING
 from ortmodule.capture.export import export
 from ortmodule.capture.frames import FrontEnd
-from ortmodule.capture.private import CAPTURE, MISSING, NAMES
+from ortmodule.capture.private import CAPTURE, MISSING, NAMES, private
 from ortmodule.fallback import Cause
 from ortmodule_kernels import cache
+
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def health() -> Health:
     passed = json.loads(cache.read(entry) or "[]")
     present = [name for name in CORRECTIONS if name not in failures]
     if unproven := [name for name in present if name not in passed]:
+        with FakeTensorMode():  # in torch 2.11, the first thread to do this owns a device guard that all others use
+            pass
         # A new thread has none of the caller's modes: autocast, no_grad, a default device.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             found = dict(zip(unproven, thread.map(functools.partial(_disproof, present), unproven)))
@@ -123,7 +127,7 @@ class _Probe:
         return "".join(map(str, self._front_end.guards()))
 
     def close(self) -> None:
-        del self._front_end
+        self._front_end.release()
 
     @contextlib.contextmanager
     def capturing(self) -> Any:

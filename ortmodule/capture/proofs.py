@@ -34,7 +34,8 @@ def _ends_graph(run: Any, words: str, *arguments: Any) -> bool:
 def capture(captured: Captured) -> bool:
     def guarded(x: Tensor) -> Tensor:
         with contextlib.suppress(RuntimeError):
-            return x.sin()
+            x = x.sin()
+        return x
 
     run = captured(lambda x: x.view(-1).tanh(), exports=True)
     run(_ones())
@@ -60,7 +61,7 @@ class _Keeps(torch.autograd.Function):
 
 def custom_functions(captured: Captured) -> bool:
     run = captured(lambda x, kept: _Keeps.apply(x, kept))
-    for kept in (None, {}, 1):
+    for kept in (None, dict[str, int](), 1):
         run(_ones(), kept)
     return run.operators.count("autograd_function_apply") == 1
 
@@ -148,11 +149,11 @@ def split_functions(captured: Captured) -> bool:
     def loop(x: Tensor) -> Tensor:
         x.nonzero()
         for _ in range(2):
-            x = x.sub(x.nonzero().sum())
+            x = x.nonzero().sub(1)
         return x
 
     run = captured(loop)
-    return bool(run(_ones(1)) == 1) and "sub" in run.operators
+    return run(_ones(1)).tolist() == [[-1, -1]] and "sub" in run.operators
 
 
 def log_messages(captured: Captured) -> bool:

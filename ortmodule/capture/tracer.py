@@ -21,7 +21,7 @@ from ortmodule.operators.table import TRANSLATIONS, aten
 
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
 unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
-TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
 _WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
