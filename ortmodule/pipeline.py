@@ -11,6 +11,7 @@ from ortmodule.differentiate import differentiate
 from ortmodule.executor.plan import Plan
 from ortmodule.executor.steps import InferenceStep, TrainingStep
 from ortmodule.fusion import prepare_for_fusion
+from ortmodule.fusion.edges import fuse_message_passing
 from ortmodule.fusion.embeddings import accumulate_embedding_gradients
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.lowering import drop_markers, lower
@@ -62,6 +63,7 @@ def build_step(
         show("building gradients")
         record.rewrites += fuse_heads(graph, settings, exported.trainable)
         tidy(graph)
+        record.rewrites += fuse_message_passing(graph)
         if settings.memory_opt_level:
             record.rewrites += recompute_blocks(graph)
         results = len(graph.outputs)
@@ -76,6 +78,7 @@ def build_step(
         save("optimized", graph)
         record.rewrites += fuse_heads(graph, settings, exported.trainable)
         remove_dead_nodes(graph)
+        record.rewrites += fuse_message_passing(graph)
     save("execution_model", graph)
 
     show("preparing kernels")

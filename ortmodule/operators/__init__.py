@@ -6,6 +6,7 @@ from ortmodule.operators import (  # noqa: F401
     attention,
     autograd,
     convolution,
+    edges,
     elementwise,
     host,
     indexing,

@@ -21,6 +21,7 @@ _SOURCES = {
     "ortmodule::SoftmaxCrossEntropyLossGrad": Cause.LABELS,
     "ortmodule::ProjectedCrossEntropyGrad": Cause.LABELS,
     "ortmodule::ATenGrad": Cause.LABELS,
+    "ortmodule::Propagate": Cause.LABELS,
     "ortmodule::SliceGrad": Cause.PADDING,
     "ortmodule::GatherGrad": Cause.PADDING,
     "ScatterElements": Cause.PADDING,

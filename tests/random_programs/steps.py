@@ -67,6 +67,10 @@ COPIES = [
     lambda d, x: f"{x}.clone(memory_format=torch.{d.one('preserve_format', 'contiguous_format', 'channels_last')})",
     lambda d, x: f"{x}[:, torch.tensor([0, -1, 0])]",
     lambda d, x: f"{x}.index_select({(axis := d.axis(x))}, {_labels(4, f'{x}.shape[{axis}]')})",
+    lambda d, x: (
+        f"{d.one(x, f'torch.zeros_like({x})')}.index_add(0, {_labels(7, f'len({x})')}, "
+        f"{x}[{_labels(7, f'len({x})')}.flip(0)] * {d.weight(7, *[1] * len(x.shape[1:]))})"
+    ),
     lambda d, x: f"{x}.gather({(axis := d.axis(x))}, ({d.other(x)} > 0.1).long().cumsum({axis}) // 2)",
     lambda d, x: f"{x} + F.embedding({_labels(f'{x}.shape[-2]', 4)}, {d.weight(4, x.shape[-1])}, {d.one(None, 1)})",
 ]
