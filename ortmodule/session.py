@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ortmodule.aside.referee import refereed
 from ortmodule.capture import internals
 from ortmodule.capture.export import PARAMETER_PREFIX, export
 from ortmodule.capture.frames import FrontEnd
@@ -149,13 +150,16 @@ class Session:
         self._say(LogLevel.VERBOSE, step.forward.program.source)
 
         boundary, trains = exported.boundary, isinstance(step, TrainingStep)
+        run = refereed(
+            lambda *a: boundary.run(step, a, trains), module, boundary, step, self.title, self.settings, self.record
+        )
         if not boundary.updates:
-            return lambda *arguments: boundary.run(step, arguments, trains)
+            return run
         overlap = Cause(
             "an argument that is changed in place overlaps another", first_line_of(module), ORTModuleIOError
         )
         eager = self._in_eager(module, overlap)
-        return lambda *a: eager(*a) if boundary.writes_to_shared_memory(a) else boundary.run(step, a, trains)
+        return lambda *a: eager(*a) if boundary.writes_to_shared_memory(a) else run(*a)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:

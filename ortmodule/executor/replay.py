@@ -19,9 +19,8 @@ from ortmodule.operators.table import PIECEWISE_LINEAR
 class Replay:
     def __init__(self, fast: Plan, inputs: Sequence[str], saved: Sequence[str]) -> None:
         self._fast, self.inputs, self.saved = fast, inputs, saved
-        draws = [node for node in fast.nodes if node.metadata_props.get("effect") in ("random", "other")]
-        devices = {n.attributes.get_string("generator") or device_of(v) for n in draws for v in n.outputs} - {HOST}
-        self.generators = [_generator_of(torch.device(device)) for device in sorted(devices)]
+        self.generators = generators_of(fast)
+        self.count = 0  # of the calls that were replayed, since somebody last took note
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -50,6 +49,12 @@ class Replay:
         return ReplayedCall(self, inputs)
 
 
+def generators_of(plan: Plan) -> list[torch.Generator]:
+    draws = [node for node in plan.nodes if node.metadata_props.get("effect") in ("random", "other")]
+    devices = {n.attributes.get_string("generator") or device_of(v) for n in draws for v in n.outputs} - {HOST}
+    return [_generator_of(torch.device(device)) for device in sorted(devices)]
+
+
 def _generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
@@ -57,12 +62,13 @@ def _generator_of(device: torch.device) -> torch.Generator:
 class ReplayedCall:
     """What one call needs in order to run again."""
 
-    __slots__ = ("_random_states", "_versions", "checkpointed", "inputs", "replay", "strides")
+    __slots__ = ("_random_states", "_versions", "checkpointed", "inputs", "replay", "replayed", "strides")
 
     def __init__(self, replay: Replay, inputs: list[Any]) -> None:
         self.replay, self.inputs, self._versions = replay, inputs, internals.versions_of(inputs)
         self._random_states = [generator.get_state() for generator in replay.generators]
         self.checkpointed: CheckpointedCall | None = None
+        self.replayed = False
         self.strides: dict[int, tuple[int, ...]] = {}  # of the gradient that has arrived for each output
 
     def values(self) -> dict[str, Any]:
@@ -73,6 +79,8 @@ class ReplayedCall:
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 "backward with create_graph=True runs forward again, and one of forward's inputs has changed since"
             )
+        replay.count += not self.replayed
+        self.replayed = True
         forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], with_effects=True)
         with torch.enable_grad():
             return self.run_again(replay.plan, forward)

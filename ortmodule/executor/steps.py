@@ -77,6 +77,10 @@ class TrainingStep:
             values = _run_forward(self, inputs)
             return self._join_autograd(call, values, views), functools.partial(call.checkpointed.save, values)
 
+    def outputs_with_gradients(self) -> set[int]:
+        """Those for which one has arrived so far."""
+        return {index for runner in self.stages for index, name in runner.stage.outputs.items() if name in runner.seen}
+
     def _join_autograd(self, call: ReplayedCall, values: dict[str, Any], views: dict[int, Any]) -> list[Any]:
         inputs = call.inputs
         if self.plan.saved is None:
@@ -181,6 +185,7 @@ class _StageRunner:
         self._matrices = [index for index in stage.inputs if len(input_orders[index] or ()) > 1]
         self._watches = watches_among(plan.values[name] for name in stage.sizes)
         self._ranges: dict[tuple[Plan, tuple[str, ...], _Orders], Range] = {}
+        self.seen: set[str] = set()  # the gradients that have ever arrived
 
     def run(self, ctx: Any, values: dict[str, Any]) -> dict[str, Any]:
         """From the gradients that arrived to those that leave."""
@@ -203,6 +208,7 @@ class _StageRunner:
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
             ctx.call = ctx.others = None
         if key not in self._ranges:
+            self.seen.update(arrived)
             self._ranges[key] = self._specialise(*key, call.replay.activations if replays else ())
         PartialGraphExecutionState(plan, values, plan.yield_position + 1).run(self._ranges[key])
         return values

@@ -23,12 +23,17 @@ from ortmodule.graph.values import (
 from ortmodule.operators.table import aten, kernel, no_gradient, translation
 from ortmodule_kernels import rng
 
+TRACED_SHAPE = "traced_shape"  # on a dropout and its mask. A rewrite that gives it another shape changes the mask.
+
 
 @translation(aten.dropout.default)
 def _dropout(g: Builder, out: Type, x: ir.Value, rate: float, training: bool) -> ir.Value | None:
     if rate == 1 or out.dtype not in FLOATS:
         return None
-    return g.Dropout(x, g.constant(rate), g.constant(training), like=out)
+    y = g.Dropout(x, g.constant(rate), g.constant(training), like=out)
+    if node := y.producer():
+        node.metadata_props[TRACED_SHAPE] = str(shape_of(x))
+    return y
 
 
 def new_seed(g: Builder, device: str) -> ir.Value:
