@@ -28,6 +28,7 @@ install_guard = private("torch._dynamo.guards.install_guard")
 GuardBuilder = private("torch._dynamo.guards.GuardBuilder")
 source = private("torch._dynamo.source")
 current_frame = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
+compile_context = private("torch._guards.CompileContext.try_get", "sequence_lengths")
 guard_scope = private("torch._dynamo.guards._get_closure_vars", "containers")
 variables = private("torch._dynamo.variables")
 
@@ -64,6 +65,7 @@ CORRECTIONS = {
     "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
     "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
+    "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
     "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),
 }
@@ -71,12 +73,12 @@ CORRECTIONS = {
 _trace: Any = None  # the one in progress, under Dynamo's compile lock
 
 
-def corrects(name: str, method: str, only_if: object = True) -> Callable[[Any], Any]:
+def corrects(name: str, method: str, only_if: object = True, inside: str = "torch._dynamo") -> Callable[[Any], Any]:
     """The function is called in place of Dynamo's `method`, with that as its first argument."""
 
     def register(function: Any) -> Any:
         if only_if:
-            private(path := f"torch._dynamo.{method}", name)
+            private(path := f"{inside}.{method}", name)
             CORRECTIONS[name].patches[path] = function
         return function
 
@@ -314,6 +316,20 @@ def _unpack_module(original: Any, module: Any, tx: Any) -> Any:
         return original(module, tx)
     iterate = variables.VariableTracker.build(tx, nn.ParameterList.__iter__)
     return tx.inline_user_function_return(iterate, [module], {}).force_unpack_var_sequence(tx)
+
+
+# Sizes
+
+
+@corrects("sequence_lengths", "_rnn_helper", inside="torch._decomp.decompositions")
+def _one_time_step(original: Any, x: Any, *options: Any) -> Any:
+    """On fake tensors torch loops over a sequence, which fixes its length. One step tells the results' types."""
+    *_, batch_first, _ = options
+    if compile_context() is None or x.dim() != 3 or x.shape[batch_first] == 0:  # another thread's, or packed
+        return original(x, *options)
+    y, states = original(x.narrow(int(batch_first), 0, 1), *options)
+    y = y.transpose(0, int(batch_first)).repeat(x.shape[batch_first], 1, 1)
+    return y.transpose(0, int(batch_first)), states
 
 
 # On a small model, guards are a fifth of a step.

@@ -173,6 +173,13 @@ def parameter_lists(captured: Captured) -> bool:
     return "cat" in run.operators and not run.causes
 
 
+def sequence_lengths(captured: Captured) -> bool:
+    run = captured(lambda x, h, w: torch.rnn_tanh(x, h, [w, w], False, 1, 0.0, False, False, False))
+    for length in (2, 3, 4):
+        run(_ones(length).view(-1, 1, 1), _ones(1).view(1, 1, 1), _ones(1).view(1, 1))
+    return run.operators.count("rnn_tanh") == 2
+
+
 def fewer_guards(captured: Captured) -> bool:
     run = captured(lambda module, x: module(x))
     run(nn.Tanh(), _ones())

@@ -63,9 +63,12 @@ def _examples(nodes: Iterable[fx.Node]) -> list[Any]:
 
 
 def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-    """Each saved tensor, with the sequence number of the autograd node that saved it."""
-    pending: list[Any] = [x.grad_fn for x in results]
-    seen = set()
+    return saved_by([x.grad_fn for x in results])
+
+
+def saved_by(functions: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
+    """Each tensor that these autograd nodes and those before them saved, with the sequence number of its node."""
+    pending, seen = list(functions), set()
     while pending:
         if (function := pending.pop()) is not None and function not in seen:
             seen.add(function)

@@ -1,31 +1,37 @@
 """Second derivatives. Forward runs once more, on differentiable operators and with the same random numbers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from ortmodule.capture import internals
-from ortmodule.executor.checkpoints import CheckpointedCall
+from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpoint
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
+from ortmodule.executor.staleness import is_stale
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import extract
 from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of
 from ortmodule.operators.table import PIECEWISE_LINEAR
 
+_CHANGED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: backward with "
+    "create_graph=True runs forward again, and an argument or a parameter has changed since. Go backward first"
+)
+
 
 class Replay:
-    def __init__(self, fast: Plan, inputs: Sequence[str], saved: Sequence[str]) -> None:
-        self._fast, self.inputs, self.saved = fast, inputs, saved
+    def __init__(self, fast: Plan, fast_forward: Range, inputs: Sequence[str], saved: Sequence[str]) -> None:
+        self.fast, self.fast_forward, self.inputs, self.saved = fast, fast_forward, inputs, saved
         self.generators = generators_of(fast)
         self.count = 0  # of the calls that were replayed, since somebody last took note
 
     @functools.cached_property
     def plan(self) -> Plan:
         """A copy of the graph in which each activation's gradient depends on the activation, with slope zero."""
-        fast = self._fast
+        fast = self.fast
         graph = extract("replay", fast.nodes, fast.graph.inputs, fast.graph.outputs)
         activations: dict[str, ir.Value] = {}
         for position, node in enumerate(list(graph)):
@@ -42,7 +48,7 @@ class Replay:
     @functools.cached_property
     def activations(self) -> list[str]:
         """What the backward of `plan` reads beside the saved values."""
-        forward = self._fast.nodes[: self._fast.yield_position]
+        forward = self.fast.nodes[: self.fast.yield_position]
         return [name_of(node.outputs[0]) for node in forward if node.metadata_props.get(PIECEWISE_LINEAR)]
 
     def remember(self, inputs: list[Any]) -> "ReplayedCall":
@@ -62,28 +68,33 @@ def _generator_of(device: torch.device) -> torch.Generator:
 class ReplayedCall:
     """What one call needs in order to run again."""
 
-    __slots__ = ("_random_states", "_versions", "checkpointed", "inputs", "replay", "replayed", "strides")
+    __slots__ = ("_random_states", "_versions", "checkpointed", "hooked", "inputs", "replay", "replayed", "strides")
 
     def __init__(self, replay: Replay, inputs: list[Any]) -> None:
         self.replay, self.inputs, self._versions = replay, inputs, internals.versions_of(inputs)
         self._random_states = [generator.get_state() for generator in replay.generators]
         self.checkpointed: CheckpointedCall | None = None
+        self.hooked = internals.has_saved_tensors_hooks()  # backward then gets whatever the hooks make of a tensor
         self.replayed = False
         self.strides: dict[int, tuple[int, ...]] = {}  # of the gradient that has arrived for each output
 
-    def values(self) -> dict[str, Any]:
-        """What backward reads of forward, joined to the inputs by autograd's own graph."""
+    def values(self, kept: Mapping[str, Any]) -> dict[str, Any]:
+        """What backward reads of forward, joined to the inputs by autograd's own graph. Forward has `kept` some."""
         replay = self.replay
         if internals.versions_of(self.inputs) != self._versions:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                "backward with create_graph=True runs forward again, and one of forward's inputs has changed since"
-            )
+            raise RuntimeError(_CHANGED)
         replay.count += not self.replayed
         self.replayed = True
         forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], with_effects=True)
         with torch.enable_grad():
-            return self.run_again(replay.plan, forward)
+            values = self.run_again(replay.plan, forward)
+        if not self.hooked and is_stale(kept, values, self.run_fast_again):
+            raise RuntimeError(_CHANGED)
+        return values
+
+    def run_fast_again(self) -> dict[str, Any]:
+        with torch.no_grad(), hidden_from_checkpoint():
+            return self.run_again(self.replay.fast, self.replay.fast_forward)
 
     def run_again(self, plan: Plan, forward: Range) -> dict[str, Any]:
         state = PartialGraphExecutionState(plan, dict(zip(self.replay.inputs, self.inputs)))

@@ -53,7 +53,7 @@ class TrainingStep:
         saved = [name for stage in stages for name in (*stage.saved, *stage.sizes, *stage.recordings)]
         owned = dict(zip(self.outputs, orders))
         self.forward = plan.range("forward", self.inputs, [*self.outputs, *saved], owned=owned, with_effects=True)
-        self.replay = Replay(plan, self.inputs, saved)
+        self.replay = Replay(plan, self.forward, self.inputs, saved)
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [
@@ -71,7 +71,7 @@ class TrainingStep:
         call = self.replay.remember(inputs)
         if (hook := internals.checkpoint_pack_hook()) is None:
             return self._join_autograd(call, _run_forward(self, inputs), views), None
-        run_again = functools.partial(self._run_again, copy.copy(call))  # a copy, so as to make no cycle
+        run_again = copy.copy(call).run_fast_again  # of a copy, so as to make no cycle
         call.checkpointed = CheckpointedCall(hook, [runner.stage for runner in self.stages], run_again)
         with hidden_from_checkpoint():
             values = _run_forward(self, inputs)
@@ -104,10 +104,6 @@ class TrainingStep:
         for name in self.watches:
             values[name].show(outputs)
         return outputs
-
-    def _run_again(self, call: ReplayedCall) -> dict[str, Any]:
-        with torch.no_grad(), hidden_from_checkpoint():
-            return call.run_again(self.plan, self.forward)
 
 
 def _run_forward(step: InferenceStep | TrainingStep, inputs: list[Any]) -> dict[str, Any]:
@@ -199,7 +195,7 @@ class _StageRunner:
             values.update(call.checkpointed.take(stage))
         if replays:
             plan = call.replay.plan
-            values.update(call.values())
+            values.update(call.values({name: values[name] for name in (*stage.saved, *stage.recordings)}))
         for name in self._watches:
             values[name] = values[name].goes_direct()
             arrived += (name,) * values[name]

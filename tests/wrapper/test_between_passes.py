@@ -246,3 +246,33 @@ def test_masks_and_result_of_attention_changed_before_backward(context):
         assert not isinstance(net, ORTModule) or "attention" in explain(net).rewrites
 
     assert_parity(ORTModule, Attention(), run)
+
+
+def fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD(model.parameters(), lr=1e-3, fused=True).step()
+
+
+@pytest.mark.parametrize("write", [fused_step, lambda model: next(model.parameters()).data.mul_(1.01)])
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_replay_after_a_write_that_bumps_no_version_is_refused(wrap, write, recurrent):
+    model = nn.GRU(4, 3) if recurrent else nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    x = randn(5, 4).requires_grad_()
+    y = wrap(model)(x)[0]
+    torch.autograd.grad(y.sum(), x, create_graph=True)
+    write(model)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_a_replay_after_a_write_that_changes_no_activation(wrap):
+    def run(net):
+        x = randn(5, 4).requires_grad_()
+        y = net(x)
+        net[2].weight.data.mul_(2)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        yield slope, x.grad
+
+    assert_parity(wrap, nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), run)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from ortmodule import ORTModule, explain
 from parity import assert_parity, randn, train_step
 from small_models import Program
 
@@ -35,3 +37,22 @@ def test_attention_over_nothing(wrap, shape):
         return (hidden @ hidden.mT).softmax(-1) @ hidden
 
     assert_parity(wrap, Program(forward), steps_on(shape))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GRU(4, 3, 2, batch_first=True, bidirectional=True),
+        lambda: nn.LSTM(4, 3, proj_size=2),
+        lambda: nn.LSTM(4, 3, batch_first=True),
+        lambda: nn.RNN(4, 3, bias=False),
+    ],
+)
+def test_a_recurrent_layer_is_not_compiled_for_each_length(wrap, make):
+    def run(net):
+        for length in (5, 6, 7, 8):
+            y, last = train_step(net, randn(*((2, length) if net.batch_first else (length, 2)), 4))
+            yield y, last, y.stride()
+        assert not isinstance(net, ORTModule) or len(explain(net).graphs) == 2
+
+    assert_parity(wrap, make(), run)
