@@ -127,14 +127,16 @@ class Session:
         module: torch.fx.GraphModule,
         inputs: Sequence[Any],
         can_break_at: Callable[[Any], bool] = lambda site: False,
+        is_pass: bool = False,
     ) -> Callable[..., Any]:
         """Dynamo's backend. It raises `Uncapturable` only for a call site at which the graph can end instead."""
         call, start = self._current.call, time.perf_counter()
-        if call and (refusal := self._health.refusal(module)):
+        if (call or is_pass) and (refusal := self._health.refusal(module)):
             raise Untrusted(refusal)
         try:
             self._show("exporting to ONNX")
-            exported = export(module, inputs, call.tensor_names() if call else {}, self.settings.eager_rng)
+            eager_rng = self.settings.eager_rng or is_pass  # the other pass may draw the same numbers again, in eager
+            exported = export(module, inputs, call.tensor_names() if call else {}, eager_rng)
             step = build_step(exported, self.title, self.settings, self.record, self.stop, self._show)
         except FailsInBackward as error:
             self.note_graph_break(Cause(f"{error}; eager runs it, and raises its error", first_line_of(module)))

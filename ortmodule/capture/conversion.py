@@ -142,9 +142,12 @@ class Converter:
                 self._refused[refusal.call_site] = refusal.reason
 
     def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        held = [self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)]
+        held = [self._compile(module, inputs)]
         self._cleanups.append(held.clear)  # Dynamo puts what it gets among the user's globals
         return lambda *arguments: held[0](*arguments)
+
+    def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        return self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
 
     def before_call(self, site: Any, arguments: Any) -> None:
         if site in self._refused:
@@ -166,11 +169,10 @@ class Converter:
         return self._splitter.split(code, line or code.co_firstlineno, can_resume)
 
     def _verdict_for(self, driver: types.CodeType) -> Any:
-        """Dynamo runs the code of a cache entry untraced, and traces what that calls."""
         guards = Guards()
         if whole := [found for code, found in self.compiled if code is self._code]:  # earlier graphs keep their calls
             guards.root.add_lambda_guard(lambda scope: not any(each.check(scope) for each in whole), ["split"], None)
-        return verdict_for(GuardedCode(driver, guards, CompileId(frame_id=0, frame_compile_id=0)))
+        return verdict_to_run(driver, guards)
 
     @contextlib.contextmanager
     def _private_state(self) -> Iterator[None]:
@@ -187,6 +189,30 @@ class Converter:
             pgo._CODE_STATE = shared
             for logger, level in loggers.items():
                 logger.setLevel(level)
+
+
+class WholeConverter(Converter):
+    """For a pass of an autograd.Function, which is one graph or none."""
+
+    def before_break(self, reason: Any) -> None:
+        raise _Split(None)
+
+    def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        try:
+            return self._client.compile(module, inputs, lambda site: True, is_pass=True)
+        except (Uncapturable, NotImplementedError):
+            raise _Split(None) from None
+
+    def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> None:
+        return None
+
+    def _verdict_for(self, driver: types.CodeType) -> None:
+        return None
+
+
+def verdict_to_run(driver: types.CodeType, guards: Any = None) -> Any:
+    """Dynamo runs the code of a cache entry untraced, and traces what that calls."""
+    return verdict_for(GuardedCode(driver, guards or Guards(), CompileId(frame_id=0, frame_compile_id=0)))
 
 
 @contextlib.contextmanager

@@ -63,6 +63,8 @@ CORRECTIONS = {
     "shared_generators": Correction("compiling rewinds the random generators under other threads", NOTHING),
     "inner_gradients": Correction("a function that calls autograd.grad is not captured", NOTHING),
     "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
+    "chunked_loops": Correction("a loop over chunks is compiled again for each length", NOTHING),
+    "written_products": Correction("a product that is written into a slice ends the graph", NOTHING),
     "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
     "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
@@ -203,6 +205,20 @@ def _call_torch(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     return original(function, *args, **kwargs)
 
 
+@corrects("written_products", "variables.TorchInGraphFunctionVariable.call_function")
+def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """A product with `out=` is a product and a copy. Dynamo refuses a slice there, and ATen would do the work."""
+    if function.value in (torch.mm, torch.bmm, torch.matmul, torch.addmm, torch.baddbmm) and "out" in kwargs:
+        given = [x.realize() for x in (kwargs["out"], *args)]
+        if all(isinstance(x, variables.TensorVariable) for x in given):
+            product = original(function, tx, args, {name: x for name, x in kwargs.items() if name != "out"})
+            result, out, *operands = (x.as_proxy().node.meta["example_value"] for x in (product, *given))
+            is_alike = all((x.dtype, x.device) == (result.dtype, result.device) for x in (out, *operands))
+            if is_alike and result.shape == out.shape and not (result.requires_grad or out.requires_grad):
+                return given[0].call_method(tx, "copy_", [product], {})
+    return original(function, tx, args, kwargs)
+
+
 # Python
 
 
@@ -214,6 +230,21 @@ def _compute_number(original: Any, tx: Any, proxy: Any, *args: Any, **kwargs: An
     if has_digits and isinstance(node.all_input_nodes[0].meta.get("example_value"), torch.SymInt):
         end_graph("a size that changes is rounded to digits")
     return original(tx, proxy, *args, **kwargs)
+
+
+@corrects("chunked_loops", "variables.BuiltinVariable.call_function")
+def _call_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """`for start in range(0, length, 4096)` depends on the number of chunks. Dynamo would guard the length itself."""
+    if builtin.fn is range and len(args) == 3 and tx.next_instruction.opname == "GET_ITER":
+        start, stop, step = (argument.realize() for argument in args)
+        if isinstance(stop, variables.SymNodeVariable) and start.is_python_constant() and step.is_python_constant():
+            first, size = start.as_python_constant(), step.as_python_constant()
+            if isinstance(stop.sym_num, torch.SymInt) and type(first) is type(size) is int and size > 1:
+                end = first
+                while end < stop.sym_num:  # each comparison is a guard
+                    end += size
+                args = [start, variables.ConstantVariable.create(end), step]
+    return original(builtin, tx, args, kwargs)
 
 
 def _guard_absence(table: Any, name: str) -> None:

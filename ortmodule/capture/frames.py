@@ -7,6 +7,7 @@ only while a frame compiles.
 
 import collections
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
@@ -23,7 +24,8 @@ from torch.nn.modules import module as nn_module
 
 from ortmodule.capture import interrupts, rewinding
 from ortmodule.capture.audit import Audit, under_a_mode
-from ortmodule.capture.conversion import Converter, Outcome, compiling
+from ortmodule.capture.conversion import Converter, Outcome, WholeConverter, compiling
+from ortmodule.capture.passes import Passes
 from ortmodule.capture.private import optional, private
 from ortmodule.fallback import Cause, is_ours
 from ortmodule.skipping.outputs import check_names, keep_only
@@ -73,13 +75,15 @@ class FrontEnd:
     """`corrections` names those that are to be made. Dynamo's caches hold nothing that keeps `client` alive."""
 
     def __init__(self, client: Client, retry: bool, corrections: Collection[str]) -> None:
-        self._retry, self._region = retry, next(_REGIONS)
+        self._retry, self._under = retry, (under := functools.partial(_under, next(_REGIONS)))
         weak, cleanups = weakref.proxy(client), list[Callable[[], None]]()
         self.release = weakref.finalize(self, _release, cleanups)
         self.release.atexit = False
         # Dynamo tells cache entries apart by their callback, and does not guard on global module hooks.
         self._callbacks: dict[Any, _Callback] = collections.defaultdict(
-            lambda: _Callback(weak, Converter(weak, corrections, cleanups))
+            lambda: _Callback(
+                weak, Converter(weak, corrections, cleanups), Passes(WholeConverter(weak, corrections, cleanups), under)
+            )
         )
         self._codes: dict[tuple[int, Any], tuple[types.CodeType, types.CodeType | None]] = {}
 
@@ -106,19 +110,6 @@ class FrontEnd:
     def guards(self) -> list[Any]:
         return [found for callback in self._callbacks.values() for _, found in callback.converter.compiled]
 
-    def _under(self, callback: Any, entry: Any, args: Any, kwargs: Any) -> Any:
-        """Ctrl-C can come after any call, so each switch is inside the `try` that undoes it."""
-        region, previous = -1, None
-        try:
-            region = _set_region(self._region)
-            previous = set_eval_frame(callback)
-            return entry(*args, **kwargs)
-        finally:
-            try:
-                set_eval_frame(previous)
-            finally:
-                _set_region(region)
-
     def _entry(self, forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Dynamo starts in the function itself where it can. Others, such as torch's own modules, it only inlines."""
         function, bound = (
@@ -143,6 +134,20 @@ class FrontEnd:
         return copy
 
 
+def _under(own_region: int, callback: Any, entry: Any, args: Any, kwargs: Any) -> Any:
+    """Ctrl-C can come after any call, so each switch is inside the `try` that undoes it."""
+    region, previous = -1, None
+    try:
+        region = _set_region(own_region)
+        previous = set_eval_frame(callback)
+        return entry(*args, **kwargs)
+    finally:
+        try:
+            set_eval_frame(previous)
+        finally:
+            _set_region(region)
+
+
 def _release(cleanups: list[Callable[[], None]]) -> None:
     """Cache entries hang on code objects, where the garbage collector cannot see them."""
     while cleanups:
@@ -157,8 +162,8 @@ class _Call(threading.local):
 
 
 class _Callback:
-    def __init__(self, client: Client, converter: Converter) -> None:
-        self.client, self.converter = client, converter
+    def __init__(self, client: Client, converter: Converter, passes: Passes) -> None:
+        self.client, self.converter, self._passes = client, converter, passes
         self._eager: dict[types.CodeType, tuple[Cause | None, bool]] = {}  # why, and whether that is a fallback
         self.call = _Call(self._eager)
         self._compilations: collections.Counter[int] = collections.Counter()  # by the id of the code
@@ -179,6 +184,8 @@ class _Callback:
             return Verdict(apply_to_code=False)
         if is_ours(code.co_filename) and code not in (_call.__code__, _call_for.__code__):
             return Verdict(Strategy(SKIP, SKIP))
+        if verdict := self._passes.take_over(frame):
+            return verdict
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         # An autograd.Function that ended the graph is part of that break.
         if issubclass(type(first), FunctionCtx | torch.optim.Optimizer) or code.co_filename.startswith(_AFTER_FORWARD):

@@ -77,6 +77,19 @@ def integer_arithmetic(captured: Captured) -> bool:
     return [run(_ones(size)) for size in (12, 27)] == [10, 30]
 
 
+def chunked_loops(captured: Captured) -> bool:
+    run = captured(lambda x: sum([x[start].sin() for start in range(0, len(x), 8)]))
+    return [round(run(_ones(size)).item()) for size in (9, 10, 11, 16, 17)] == [2, 2, 2, 2, 3] and len(
+        run.compiled
+    ) == 3
+
+
+def written_products(captured: Captured) -> bool:
+    run, table = captured(lambda x, table: torch.mm(x, x, out=table[:, :2])), torch.zeros(2, 3)
+    run(torch.ones(2, 2), table)
+    return "copy_" in run.operators and table.tolist() == [[2, 2, 0]] * 2
+
+
 def changed_names(captured: Captured) -> bool:
     class Base(nn.Module):
         gain = -1
