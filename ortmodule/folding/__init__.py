@@ -5,6 +5,7 @@ import onnx_ir as ir
 from graph_transformers.passes import remove_dead_nodes
 from ortmodule.folding.batch_norm import fold_batch_norm, fold_batch_norm_gradient
 from ortmodule.folding.products import fold_convolution, fold_product
+from ortmodule.folding.windows import bypass_writes
 from ortmodule.graph.values import operator_of
 
 _FOLDS = {
@@ -19,6 +20,7 @@ _FOLDS = {
 
 def fold_neighbours(graph: ir.Graph) -> None:
     """A folded node takes the place of its anchor, so the order of the work and the lifetimes of values stay."""
+    bypass_writes(graph)
     computed = set(graph.inputs)
     for node in list(graph):
         if node.graph is None:

@@ -1,9 +1,10 @@
 """Transposes, casts, biases and running sums go into matrix products; weight casts go into convolutions too."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from graph_transformers.inference import constant_of
 from ortmodule.folding.neighbours import added_to, only_user, replace, source_of
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import (
@@ -23,13 +24,13 @@ _MOST_READERS = 4  # a weight that is read more often, as in a recurrent layer, 
 
 
 def fold_product(node: ir.Node, computed: Container[ir.Value]) -> ir.Node:
-    (a, transpose_a), (b, transpose_b) = map(_untransposed, inputs_of(node))
+    (a, transpose_a), (b, transpose_b) = _unwidened(*map(_untransposed, inputs_of(node)))
     result, addend = node.outputs[0], None
     if result.meta.get("is_gradient"):
         result = _widened(result)
     found = added_to(result, computed)
     if found and shape_of(found[0])[-1:] == shape_of(result)[-1:]:
-        addend, result = _uncast(found[0]), found[1]
+        addend, result = None if _is_zero(found[0]) else _uncast(found[0]), found[1]
     options = {"transA": int(transpose_a), "transB": int(transpose_b), "precision": int(dtype_of(node.outputs[0]))}
     return replace(node, "ortmodule::Product", [a, _uncast(b), addend], [result], **options)
 
@@ -55,6 +56,24 @@ def _untransposed(x: ir.Value) -> tuple[ir.Value, bool]:
     if node is not None and operator_of(node) == "Transpose" and list(attributes_of(node).get("perm", ())) == swap:
         return inputs_of(node)[0], True
     return x, False
+
+
+def _unwidened(*factors: tuple[ir.Value, bool]) -> Sequence[tuple[ir.Value, bool]]:
+    """The bfloat16 factors, with whether they are transposed, of which both given ones are float32 copies."""
+    narrow = []
+    for x, is_transposed in factors:
+        source = source_of(x, "Cast")
+        if source is None or (source.dtype, x.dtype, device_of(x)) != (ir.DataType.BFLOAT16, FLOAT, "cpu"):
+            return factors
+        source, again = _untransposed(source)
+        narrow.append((source, is_transposed != again))
+    return narrow
+
+
+def _is_zero(x: ir.Value) -> bool:
+    while (source := source_of(x, "Expand") or source_of(x, "Slice")) is not None:
+        x = source
+    return (known := constant_of(x, 1)) is not None and not known.any()
 
 
 def _uncast(x: ir.Value) -> ir.Value:

@@ -18,7 +18,7 @@ def prepare_for_fusion(graph: ir.Graph) -> list[str]:
 
 def fuse(graph: ir.Graph) -> None:
     """Replace the clusters of one range by `ortmodule::FusedGroup` nodes."""
-    apply_rules(graph, [*rules("decompositions"), *rules("sums.toml")])
+    apply_rules(graph, [*rules("decompositions"), *rules("sums.toml"), *rules("columns.toml")])
     skip_expands(graph)
     clean_up(graph)
 

@@ -35,7 +35,7 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
     if out is None:
         out = launch.allocate()
     addend = None if bias is None else bias.data_ptr()
-    if not _kernel(problem.dtype)(
+    if not _kernel(problem.factor_dtype)(
         launch.plan, a.data_ptr(), b.data_ptr(), addend, out.data_ptr(), torch.get_num_threads()
     ):
         raise MemoryError("no memory is left for the workspace of a matrix product")

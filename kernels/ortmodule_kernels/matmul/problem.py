@@ -55,6 +55,9 @@ class Problem:
         self.a, self.b = a.transposed() if transpose_a else a, b.transposed() if transpose_b else b
         self.dtype = dtype or a.dtype
         self.out_dtype = self.out.dtype if self.out else out_dtype or self.dtype
+        # A product of two bfloat16 numbers is exact in float32, so a kernel that sums in float32 need not widen them.
+        is_narrow = a.dtype == b.dtype == torch.bfloat16 and self.dtype == torch.float32
+        self.factor_dtype = torch.bfloat16 if is_narrow else self.dtype
         self.shape = self._result_shape()
         self.refusal = self._refusal()
         self.size_class = self._size_class() if self.refusal is None else None
@@ -80,7 +83,7 @@ class Problem:
         if not self.shape or 0 in self.shape or 0 in self.a.shape:
             return "not a product of non-empty matrices"
         types = {self.out_dtype, *(operand.dtype for operand in (self.a, self.b, self.bias) if operand)}
-        if self.dtype not in CPP_TYPES or types - {self.dtype, torch.float32}:
+        if self.dtype not in CPP_TYPES or types - {self.factor_dtype, torch.float32}:
             return "not float32, or float32 mixed with one 16-bit type"
         return None
 
