@@ -161,9 +161,12 @@ class Converter:
     def on_guards(self, manager: Any) -> None:
         self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))
 
+    def allows_driver(self, code: types.CodeType) -> bool:
+        return "split_functions" in self._corrections and is_users(code.co_filename)
+
     def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> types.CodeType | None:
         code = self._code
-        if "split_functions" not in self._corrections or not is_users(code.co_filename):
+        if not self.allows_driver(code):
             return None
         line = stack[0].lineno if stack and stack[0].filename == code.co_filename else None
         return self._splitter.split(code, line or code.co_firstlineno, can_resume)

@@ -240,10 +240,8 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) 
         if isinstance(stop, variables.SymNodeVariable) and start.is_python_constant() and step.is_python_constant():
             first, size = start.as_python_constant(), step.as_python_constant()
             if isinstance(stop.sym_num, torch.SymInt) and type(first) is type(size) is int and size > 1:
-                end = first
-                while end < stop.sym_num:  # each comparison is a guard
-                    end += size
-                args = [start, variables.ConstantVariable.create(end), step]
+                count = int((stop.sym_num - first + size - 1) // size)
+                args = [start, variables.ConstantVariable.create(first + count * size), step]
     return original(builtin, tx, args, kwargs)
 
 

@@ -55,7 +55,11 @@ _AFTER_FORWARD = (str(Path(torch.optim.__file__).parent), torch.autograd.graph._
 
 class Client(Protocol):
     def compile(
-        self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Callable[[Any], bool]
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        can_break_at: Callable[[Any], bool],
+        is_pass: bool = False,
     ) -> Callable[..., Any]: ...
     def capturing(self) -> contextlib.AbstractContextManager[Any]: ...
     def note_graph_break(self, cause: Cause) -> None: ...

@@ -137,7 +137,9 @@ class _Probe:
             if not self._runs:
                 raise _Stop
 
-    def compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Any) -> Callable[..., Any]:
+    def compile(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Any, is_pass: bool = False
+    ) -> Callable[..., Any]:
         self._observed = self._observe()
         self.operators += _targets(module)
         if self._exports:

@@ -8,6 +8,7 @@ A driver takes the place of the pass's code. It calls a copy of that code, under
 
 import ast
 import collections
+import contextlib
 import dis
 import inspect
 import itertools
@@ -24,7 +25,6 @@ from ortmodule.capture import internals, sources
 from ortmodule.capture.audit import Audit, under_a_mode
 from ortmodule.capture.conversion import Converter, compiling, verdict_to_run
 from ortmodule.capture.private import private
-from ortmodule.fallback import is_users
 
 LEAST_ELEMENTS = 1 << 16  # in the tensors of a call. With fewer, the guards would cost more than the graph gains.
 MAX_COMPILATIONS = 12  # of one pass; calls that fit none of them then run in eager
@@ -79,12 +79,13 @@ class Passes:
         if not code.co_argcount or not issubclass(type(frame.f_locals.get(code.co_varnames[0])), BackwardCFunction):
             return None
         if id(code) not in self._drivers:
-            self._drivers[id(code)] = code, self._driver_for(code) if _can_have_stand_in(code) else None
+            self._drivers[id(code)] = code, self._driver_for(code)
         driver = self._drivers[id(code)][1]
         return driver and verdict_to_run(driver)
 
     def _driver_for(self, code: types.CodeType) -> types.CodeType | None:
-        if (function := sources.definition_of(code)) is None:
+        function = self._converter.allows_driver(code) and _can_have_stand_in(code) and sources.definition_of(code)
+        if not function:
             return None
         copy, uncaptured = code.replace(), code.replace()
         self._budgets[id(copy)] = MAX_COMPILATIONS
@@ -97,19 +98,18 @@ class Passes:
 
     def _run(self, captured: Any, eager: Any, args: Any, kwargs: Any) -> Any:
         ctx, *rest = args
+        given, is_backward = [*rest, *kwargs.values()], "apply" in vars(ctx)
         with Audit.paused():
-            given = [*rest, *kwargs.values()]
-            is_backward = vars(ctx).get("apply") is not None
-            if not _is_plain(given) or not (is_backward or _elements(given) >= LEAST_ELEMENTS):
+            is_worth_it = _is_plain(given) and (is_backward or _elements(given) >= LEAST_ELEMENTS)
+            if not is_worth_it or (stand_in := _stand_in_for(ctx, captured.__code__)) is None:
                 return eager(*args, **kwargs)
-            stand_in = _stand_in_for(ctx, captured.__code__)
+            stand_in.apply = _Backward(self, ctx)  # which autograd calls
             try:
-                result = self._under(self, captured, (stand_in, *rest), kwargs)
-            except _NoGraph:
-                result = eager(stand_in, *rest, **kwargs)
-        _copy_back(stand_in, ctx)
-        vars(ctx)["apply"] = _Backward(self, ctx)  # which autograd calls
-        return result
+                with contextlib.suppress(_NoGraph):
+                    return self._under(self, captured, (stand_in, *rest), kwargs)
+                return eager(stand_in, *rest, **kwargs)
+            finally:
+                _copy_back(stand_in, ctx)
 
     def run_backward(self, ctx: Any, gradients: Any) -> Any:
         return self._under(self, type(ctx).apply, (ctx, *gradients), {})
@@ -130,16 +130,20 @@ class _Backward:
 def _is_plain(arguments: list[Any]) -> bool:
     """Whether nothing needs to see the pass's own operators: a second derivative, a transform, a mode."""
     is_watched = torch.is_grad_enabled() or internals.active_transform() or under_a_mode()
-    return not (is_watched or any(map(internals.is_batched, arguments)))
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return not (is_watched or any(internals.is_batched(x) or internals.is_lazy(x) for x in tensors))
 
 
 def _elements(arguments: list[Any]) -> int:
     return sum(x.numel() for x in arguments if isinstance(x, Tensor))
 
 
-def _stand_in_for(ctx: Any, code: types.CodeType) -> Context:
+def _stand_in_for(ctx: Any, code: types.CodeType) -> Any:
     stand_in = Context()
-    vars(stand_in).update(vars(ctx), **{name: getattr(ctx, name) for name in _READ_ONLY if name in code.co_names})
+    try:
+        vars(stand_in).update(vars(ctx), **{name: getattr(ctx, name) for name in _READ_ONLY if name in code.co_names})
+    except RuntimeError:  # a saved tensor is stale, which is an error only if the pass does read it
+        return None
     return stand_in
 
 
@@ -154,7 +158,7 @@ def _copy_back(stand_in: Context, ctx: Any) -> None:
 def _can_have_stand_in(code: types.CodeType) -> bool:
     """Whether `ctx` goes nowhere, and is asked only for what a `Context` has."""
     ctx = code.co_varnames[0]
-    if not is_users(code.co_filename) or ctx in code.co_cellvars or "locals" in code.co_names:
+    if ctx in code.co_cellvars or "locals" in code.co_names:
         return False
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for this, following in itertools.pairwise(instructions):

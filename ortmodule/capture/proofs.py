@@ -79,9 +79,8 @@ def integer_arithmetic(captured: Captured) -> bool:
 
 def chunked_loops(captured: Captured) -> bool:
     run = captured(lambda x: sum([x[start].sin() for start in range(0, len(x), 8)]))
-    return [round(run(_ones(size)).item()) for size in (9, 10, 11, 16, 17)] == [2, 2, 2, 2, 3] and len(
-        run.compiled
-    ) == 3
+    totals = [round(run(_ones(size)).item()) for size in (9, 10, 11, 16, 17)]
+    return totals == [2, 2, 2, 2, 3] and run.operators.count("sin") == 2 + 2 + 3
 
 
 def written_products(captured: Captured) -> bool:
