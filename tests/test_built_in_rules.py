@@ -35,7 +35,12 @@ def flattened_linear(x, weight, bias):
 
 def sums(x, bias):
     y = (x + bias).tanh()
-    return y.mean(), y.sum(-1), y.mean(-1)
+    return y.mean(), y.sum(-1), y.mean(-1), y.amax(-1)
+
+
+def columns(x):
+    numbers, labels = torch.arange(38), LABELS[:, None]
+    return x * (numbers == labels) + x.masked_fill(numbers < labels, 0)
 
 
 PROGRAMS = {
@@ -43,6 +48,7 @@ PROGRAMS = {
     "2_find.toml": [(attention, *[HEADS] * 3, (4, 5, 5))],
     "3_simplify.toml": [(grouped_attention, *[HEADS] * 3)],
     "activations.toml": [LAYERS["bias with gelu"], LAYERS["bias with tanh gelu"]],
+    "columns.toml": [(columns, (15, 38))],
     "cross_entropy.toml": [(lambda logits: F.cross_entropy(logits, LABELS), (15, 38))],
     "normalization.toml": [LAYERS["layer norm with the residual"]],
     "softmax.toml": [LAYERS["softmax"], LAYERS["log softmax"]],
