@@ -1,7 +1,6 @@
-"""Times a graph against eager, forward and backward, on the arguments of a real call. It leaves no trace in them."""
+"""Times a graph against eager, forward and backward, on the arguments of real calls. It leaves no trace in them."""
 
 import contextlib
-import operator
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,7 +14,7 @@ from ortmodule.executor.boundary import Boundary, Output, root_of
 
 Runner = Callable[..., Sequence[Any]]
 
-ROUNDS = 11
+ROUNDS, ROUNDS_FOR_A_CLEAR_WIN = 12, 3
 CLEAR_LOSS, CLEAR_WIN = 0.98, 1.1  # eager's time over ours
 
 clock = time.perf_counter
@@ -26,37 +25,45 @@ class Contest:
 
     def __init__(
         self,
-        arguments: Sequence[Any],
+        ours: Runner,
+        eager: Runner,
         boundary: Boundary,
         used: Collection[int],
         generators: Sequence[torch.Generator],
     ) -> None:
-        self._arguments, self._generators = arguments, generators
+        self._sides, self._generators = (ours, eager), generators
         self._written = {update.position for update in boundary.updates}
         roots = enumerate(map(root_of, boundary.results))
         self._used = [place for place, root in roots if isinstance(root, Output) and root.index in used]
-        self._gpus = {x.device for x in arguments if isinstance(x, Tensor) and not x.is_cpu}
+        self._rounds: list[tuple[float, float]] = []
 
-    def loss(self, ours: Runner, eager: Runner) -> float:
-        """The seconds that a call loses to eager; zero if there is no clear loss."""
-        times: dict[Runner, list[float]] = {eager: [], ours: []}
-        for number in range(ROUNDS):
-            for side in (ours, eager) if number % 2 else (eager, ours):
-                times[side].append(self._time(side))
-            if number >= 2 and min(times[eager]) > CLEAR_WIN * min(times[ours]):
-                return 0
-        ratio = statistics.median(map(operator.truediv, times[eager], times[ours]))
-        return (1 - ratio) * min(times[ours]) if ratio < CLEAR_LOSS else 0
+    def play_round(self, arguments: Sequence[Any]) -> float | None:
+        """Once it is decided, the seconds that a call loses to eager, or zero.
 
-    def _time(self, side: Runner) -> float:
+        There is one round for each real call. In a loop both sides would find their code in the processor's caches,
+        which flatters the one with more Python.
+        """
+        order = -1 if len(self._rounds) % 2 else 1
+        ours, eager = [self._time(side, arguments) for side in self._sides[::order]][::order]
+        self._rounds.append((ours, eager))
+        ratios = [eager / ours for ours, eager in self._rounds]
+        if len(ratios) >= ROUNDS_FOR_A_CLEAR_WIN and min(ratios) > CLEAR_WIN:
+            return 0
+        if len(ratios) < ROUNDS:
+            return None
+        is_clear = statistics.median(ratios) < CLEAR_LOSS
+        return statistics.median(ours - eager for ours, eager in self._rounds) if is_clear else 0
+
+    def _time(self, side: Runner, arguments: Sequence[Any]) -> float:
+        gpus = {x.device for x in arguments if isinstance(x, Tensor) and not x.is_cpu}
         with self._undone():
-            copies = [self._copy(x, position) for position, x in enumerate(self._arguments)]
-            start = self._now()
+            copies = [self._copy(x, position) for position, x in enumerate(arguments)]
+            start = _now(gpus)
             results = side(*copies)
             if ends := [results[place] for place in self._used if results[place].requires_grad]:
                 with internals.without_autocast():
                     torch.autograd.backward(ends, list(map(torch.ones_like, ends)))
-            return self._now() - start
+            return _now(gpus) - start
 
     def _copy(self, x: Any, position: int) -> Any:
         """A new leaf has neither the user's hooks nor DDP's. Only what the graph writes to needs memory of its own."""
@@ -64,11 +71,6 @@ class Contest:
             return x
         leaf = x.detach().requires_grad_(x.requires_grad)
         return leaf.clone() if position in self._written else leaf
-
-    def _now(self) -> float:
-        for gpu in self._gpus:
-            torch.accelerator.synchronize(gpu)
-        return clock()
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
@@ -82,3 +84,9 @@ class Contest:
             torch.set_grad_enabled(grad_mode)
             for generator, state in zip(self._generators, states):
                 generator.set_state(state)
+
+
+def _now(gpus: Collection[torch.device]) -> float:
+    for gpu in gpus:
+        torch.accelerator.synchronize(gpu)
+    return clock()

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import statistics
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +21,7 @@ from ortmodule.executor.boundary import Boundary
 from ortmodule.executor.program import Terminated
 from ortmodule.executor.replay import generators_of
 from ortmodule.executor.steps import InferenceStep, TrainingStep
-from ortmodule.fallback import Cause, FallbackWarning
+from ortmodule.fallback import Cause, FallbackWarning, is_users, users_line
 from ortmodule.options import LogLevel
 from ortmodule.report import Record
 from ortmodule.settings import Settings
@@ -32,7 +34,7 @@ FIRST_REST = 256  # calls in eager before the plan is tried again. Each rest is 
 CALLS_BEFORE_CONTEST = 8
 LONGEST_FORWARD = 0.1  # seconds
 MOST_BYTES = 128 << 20  # of all of eager's tensors together
-SMALLEST_LOSS = 0.005  # of the time from one call to the next
+SMALLEST_LOSS = 0.002  # of the time from one call to the next
 
 REPLAYED = "its gradient is differentiated again (create_graph=True), which eager does faster"
 SLOWER = "eager was timed against it, and is faster on this machine"
@@ -55,12 +57,15 @@ def refereed(
 
 
 def _tell(title: str, settings: Settings, record: Record, place: str, reason: str) -> None:
+    if not (place and is_users(place.rpartition(":")[0])):  # the model is made of torch's modules alone
+        place = users_line(traceback.extract_stack())
     is_first = not any(cause.reason in (REPLAYED, SLOWER) for cause in record.fallbacks)
     if (cause := Cause(reason, place)) not in record.fallbacks:
         record.fallbacks.append(cause)
     if is_first and settings.log_level <= LogLevel.WARNING:
         message = f"ortmodule steps aside, and runs a part of {title} in eager: {cause}. See ortmodule.explain(model)."
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+        file, _, line = place.rpartition(":")
+        warnings.warn_explicit(message, FallbackWarning, file or __file__, int(line or 0))
 
 
 class Referee:
@@ -78,7 +83,8 @@ class Referee:
         self._debt = 0
         self._eager_calls: float = 0  # that are still to come
         self._rest = FIRST_REST
-        self._timed: list[tuple[float, float]] | None = [] if may_time else None  # when each call began and ended
+        self._may_time = may_time
+        self._calls: list[tuple[float, float]] = []  # when each of the first began and ended
 
     def run(self, *arguments: Any) -> Sequence[Any]:
         if self._debt or (self._replay and self._replay.count):
@@ -87,15 +93,16 @@ class Referee:
         if self._eager_calls and internals.checkpoint_pack_hook() is None:
             self._eager_calls -= 1
             return self._eager(*arguments)  # type: ignore[misc, no-any-return]
-        if self._timed is None:
+        if not self._may_time:
             return self._ours(*arguments)
-        if len(self._timed) >= CALLS_BEFORE_CONTEST and not internals.is_observed():
-            self._hold_contest(arguments)
-            return self.run(*arguments)
-        start = contest.clock()
-        results = self._ours(*arguments)
-        self._timed = [*self._timed[-CALLS_BEFORE_CONTEST:], (start, contest.clock())]
-        return results
+        if len(self._calls) < CALLS_BEFORE_CONTEST:
+            start = contest.clock()
+            results = self._ours(*arguments)
+            self._calls.append((start, contest.clock()))
+            return results
+        if not internals.is_observed():
+            self._play_round(arguments)
+        return self._ours(*arguments)
 
     @functools.cached_property
     def _eager(self) -> Runner | None:
@@ -111,32 +118,40 @@ class Referee:
                 self._eager_calls, self._rest = self._rest, self._rest * 4
                 self._tell(REPLAYED)
 
-    def _hold_contest(self, arguments: Sequence[Any]) -> None:
-        timed, self._timed, step = self._timed, None, self._step
-        if not timed or min(end - start for start, end in timed) > LONGEST_FORWARD:
-            return
-        if self._eager_bytes(arguments) > MOST_BYTES or self._has_side_effects() or not self._eager:
-            return
+    @functools.cached_property
+    def _contest(self) -> Contest | None:
+        step, is_long = self._step, min(end - start for start, end in self._calls) > LONGEST_FORWARD
+        if is_long or self._has_side_effects() or not self._eager:
+            return None
         used = step.outputs_with_gradients() if isinstance(step, TrainingStep) else ()
+        return Contest(self._ours, self._eager, self._boundary, used, generators_of(step.plan))
+
+    def _play_round(self, arguments: Sequence[Any]) -> None:
+        self._may_time = False
+        if self._contest is None or self._eager_bytes(arguments) > MOST_BYTES:
+            return
         try:
-            loss = Contest(arguments, self._boundary, used, generators_of(step.plan)).loss(self._ours, self._eager)
+            loss = self._contest.play_round(arguments)
         except Terminated:
             raise
         except Exception:  # the real call comes next, and raises what is the user's to see
             return
-        period = statistics.median(later - start for (start, _), (later, _) in itertools.pairwise(timed))
-        if loss > SMALLEST_LOSS * period:
-            self._eager_calls = float("inf")
+        period = statistics.median(later - start for (start, _), (later, _) in itertools.pairwise(self._calls))
+        if loss is None:
+            self._may_time = True
+        elif loss > SMALLEST_LOSS * period:
+            self._eager_calls = math.inf
             self._tell(SLOWER)
 
     def _eager_bytes(self, arguments: Sequence[Any]) -> float:
         """Dynamo's examples have the sizes of the graph's first call, so they are scaled by how the arguments grew."""
+        first, total = self._first_bytes
+        return total * max((x.nbytes / size for x, size in zip(arguments, first) if size), default=1)
+
+    @functools.cached_property
+    def _first_bytes(self) -> tuple[list[int], int]:
         graph = self._module.graph
-        first = [_bytes(node) for node in graph.find_nodes(op="placeholder")]
-        growth = max(
-            (x.nbytes / size for x, size in zip(arguments, first) if isinstance(x, Tensor) and size), default=1
-        )
-        return growth * sum(map(_bytes, graph.nodes))
+        return [_bytes(node) for node in graph.find_nodes(op="placeholder")], sum(map(_bytes, graph.nodes))
 
     def _has_side_effects(self) -> bool:
         """Nothing is known of another library's operator."""

@@ -16,7 +16,7 @@ from parity import assert_parity, randn, train_step
 
 pytestmark = pytest.mark.may_fall_back
 
-STEPS = referee.CALLS_BEFORE_CONTEST + 3
+STEPS = referee.CALLS_BEFORE_CONTEST + contest.ROUNDS + 3
 
 
 class Clock:
@@ -90,7 +90,7 @@ def test_a_slower_graph_steps_aside_once_and_leaves_no_trace(clock):
 
     (message,) = stepping_aside(lambda: assert_parity(ORTModule, mlp(nn.BatchNorm1d(8)), run))
     assert "is faster" in message
-    assert routes[STEPS:] == [True] * referee.CALLS_BEFORE_CONTEST + [False] * 3
+    assert routes[STEPS:] == [True] * (STEPS - 3) + [False] * 3
     assert len(hooked) == 2 * STEPS
 
 
@@ -193,7 +193,7 @@ def test_second_derivatives_step_aside_by_count():
             yield y
 
     (message,) = stepping_aside(lambda: assert_parity(ORTModule, mlp(), run))
-    assert "create_graph" in message
+    assert "create_graph" in message and __file__ in message
     assert routes[6:] == [True] * 3 + [False] * 3
 
 
