@@ -49,13 +49,9 @@ def checkpoint_pack_hook() -> Any:
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
-def has_saved_tensors_hooks() -> bool:
-    return _saved_tensor_hooks(False) is not None
-
-
 def is_observed() -> bool:
     """Whether the user would see work that is done now: by hooks on saved tensors, or in a profile."""
-    return has_saved_tensors_hooks() or is_profiling()
+    return _saved_tensor_hooks(False) is not None or is_profiling()
 
 
 def has_visible_gradient(x: Tensor) -> bool:

@@ -68,13 +68,12 @@ def _generator_of(device: torch.device) -> torch.Generator:
 class ReplayedCall:
     """What one call needs in order to run again."""
 
-    __slots__ = ("_random_states", "_versions", "checkpointed", "hooked", "inputs", "replay", "replayed", "strides")
+    __slots__ = ("_random_states", "_versions", "checkpointed", "inputs", "replay", "replayed", "strides")
 
     def __init__(self, replay: Replay, inputs: list[Any]) -> None:
         self.replay, self.inputs, self._versions = replay, inputs, internals.versions_of(inputs)
         self._random_states = [generator.get_state() for generator in replay.generators]
         self.checkpointed: CheckpointedCall | None = None
-        self.hooked = internals.has_saved_tensors_hooks()  # backward then gets whatever the hooks make of a tensor
         self.replayed = False
         self.strides: dict[int, tuple[int, ...]] = {}  # of the gradient that has arrived for each output
 
@@ -88,7 +87,7 @@ class ReplayedCall:
         forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], with_effects=True)
         with torch.enable_grad():
             values = self.run_again(replay.plan, forward)
-        if not self.hooked and is_stale(kept, values, self.run_fast_again):
+        if not self.checkpointed and is_stale(kept, values, self.run_fast_again):  # a checkpoint kept none
             raise RuntimeError(_CHANGED)
         return values
 

@@ -255,11 +255,12 @@ def fused_step(model):
 
 
 @pytest.mark.parametrize("write", [fused_step, lambda model: next(model.parameters()).data.mul_(1.01)])
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_a_replay_after_a_write_that_bumps_no_version_is_refused(wrap, write, recurrent):
+@pytest.mark.parametrize(("recurrent", "hooks"), [(False, contextlib.nullcontext), (True, save_on_cpu)])
+def test_a_replay_after_a_write_that_bumps_no_version_is_refused(wrap, write, recurrent, hooks):
     model = nn.GRU(4, 3) if recurrent else nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
     x = randn(5, 4).requires_grad_()
-    y = wrap(model)(x)[0]
+    with hooks():
+        y = wrap(model)(x)[0]
     torch.autograd.grad(y.sum(), x, create_graph=True)
     write(model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
