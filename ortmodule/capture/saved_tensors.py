@@ -66,14 +66,18 @@ def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
     return saved_by([x.grad_fn for x in results])
 
 
-def saved_by(functions: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
-    """Each tensor that these autograd nodes and those before them saved, with the sequence number of its node."""
+def saved_by(functions: Sequence[Any], also: Sequence[str] = ()) -> Iterator[tuple[int, Tensor]]:
+    """Each tensor that these autograd nodes and those before them saved, with the sequence number of its node.
+
+    `also` are further attributes to look in.
+    """
     pending, seen = list(functions), set()
     while pending:
         if (function := pending.pop()) is not None and function not in seen:
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
-            values = internals.leaves([getattr(function, name) for name in _saved_names(function.__class__)])
+            names = *_saved_names(function.__class__), *also
+            values = internals.leaves([getattr(function, name, None) for name in names])
             yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
 
 

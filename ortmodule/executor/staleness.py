@@ -32,7 +32,7 @@ def _agree(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 def _activations(value: Any) -> list[Tensor]:
     """What an ATen operator saves beside them is a workspace, parts of which may never be written."""
     if isinstance(value, Recording):
-        saved = saved_by([edge.node for edge in value.edges if edge])
+        saved = saved_by([edge.node for edge in value.edges if edge], also=["saved_tensors"])
         return [x for _, x in saved if x.requires_grad and x.is_floating_point()]
     return [value] if isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse else []
 

@@ -23,6 +23,7 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import HOST, INT64, Type, attributes_of, device_of, inputs_of, type_of
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
+from ortmodule_kernels import recurrent
 
 ATEN = "org.pytorch.aten::ATen"
 
@@ -98,6 +99,8 @@ def _prepare(node: ir.Node, record: bool) -> Call:
     attributes = attributes_of(node)
     op = internals.find_operator(attributes["operator"], attributes.get("overload_name", ""))
     keywords, is_view = internals.keyword_names(op), internals.may_alias(op)
+    if record and op is torch.ops.aten.gru.input:
+        op = recurrent.gru
     if attributes["operator"] == "_assert_async":
         op = functools.partial(_check, op)
     lists = list(zip(attributes.get("list_args", ()), attributes.get("list_sizes", ())))

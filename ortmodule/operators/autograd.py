@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ortmodule.capture import internals
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import copy_nodes, extract
 from ortmodule.graph.values import inputs_of, type_of
@@ -74,7 +75,8 @@ class Recording:
         if arrived:
             edges, given = zip(*arrived)
             again = torch.is_grad_enabled()
-            found = torch.autograd.grad(edges, self.inputs, given, True, create_graph=again, allow_unused=True)
+            keeps = again or internals.backward_retains_graph()
+            found = torch.autograd.grad(edges, self.inputs, given, keeps, create_graph=again, allow_unused=True)
         gradients = [torch.zeros_like(x) if dx is None else dx for x, dx in zip(self.inputs, found)]
         return gradients[0] if len(gradients) == 1 else gradients
 
