@@ -6,6 +6,7 @@ from types import ModuleType
 from graph_transformers import GraphMatcher
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
+from ortmodule.function import ORTFunction
 from ortmodule.interchange.exporting import export
 from ortmodule.interchange.importing import from_onnx
 from ortmodule.interchange.registration import register_kernel, register_operator
@@ -19,6 +20,7 @@ __all__ = [
     "FallbackWarning",
     "GraphMatcher",
     "LogLevel",
+    "ORTFunction",
     "ORTModule",
     "ORTModuleFallbackException",
     "Terminated",

@@ -1,4 +1,4 @@
-"""One line on a terminal that says what a long call is doing."""
+"""One line that says what a long call is doing. A terminal's is redrawn; a notebook or a log gets it once."""
 
 import sys
 import threading
@@ -13,7 +13,7 @@ class Progress:
         self._title = title
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._draw, daemon=True)
-        if sys.stderr is not None and sys.stderr.isatty():
+        if sys.stderr is not None:
             self._thread.start()
 
     def close(self) -> None:
@@ -24,6 +24,10 @@ class Progress:
     def _draw(self) -> None:
         start = time.monotonic()
         if self._done.wait(QUIET_SECONDS):
+            return
+        if not sys.stderr.isatty():
+            message = f"ortmodule: {self._title}: compiling; {self.activity} after {QUIET_SECONDS:.0f} s"
+            print(message, file=sys.stderr, flush=True)
             return
         while not self._done.is_set():
             seconds = time.monotonic() - start

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,14 +10,17 @@ from typing import Any
 
 import onnx
 
+from ortmodule.coverage import Coverage
 from ortmodule.executor.plan import Plan
 from ortmodule.executor.profiling import Profile, now
 from ortmodule.fallback import Cause
 from ortmodule.graph.values import operator_of
 from ortmodule.operators.aten import ATEN
+from ortmodule.operators.projected_loss import PROJECTED_LOSS, has_logits
 from ortmodule.saved import Saved, megabytes
 from ortmodule.saving import to_proto
 from ortmodule.skipping import tally
+from ortmodule.verdict import advice
 
 WIDTH = 100
 MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
@@ -24,6 +28,8 @@ MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
 
 @dataclass
 class Record:
+    coverage: Coverage
+    capture_seconds: float = 0.0
     plans: list[tuple[str, Plan]] = field(default_factory=list)  # with "training" or "inference"
     rewrites: list[str] = field(default_factory=list)
     near_misses: list[Any] = field(default_factory=list)
@@ -37,6 +43,8 @@ class Record:
 class Report:
     """A wrapper's state at the time of `explain`. Print it for a summary.
 
+    `share`: of the matrix work, what ran in graphs; None if there was none. `compile_seconds`: the time spent on
+    capture and on the first run of each program. `advice`: the one change that would gain most, or nothing.
     `graphs`: each graph after the rules and before kernel fusion. `rewrites`: the name of a rule for each time that it
     fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
     `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
@@ -44,8 +52,13 @@ class Report:
     `saved`: for each training graph, the `size` and `description` of what its first call kept for backward.
     """
 
-    def __init__(self, title: str, record: Record) -> None:
+    def __init__(self, title: str, record: Record, keeps_outputs: bool) -> None:
         self._title, self._plans = title, list(record.plans)
+        self._joins_another = record.coverage.joins_another
+        self.share = record.coverage.losses().get("")
+        self.compile_seconds = record.capture_seconds + sum(plan.seconds for _, plan in self._plans)
+        may_drop = keeps_outputs and any(map(_returns_logits, (plan for _, plan in self._plans)))
+        self.advice = advice(record.coverage, record.fallbacks, record.graph_breaks, len(self._plans), may_drop)
         self.rewrites = list(record.rewrites)
         self.near_misses = list(dict.fromkeys(map(str, record.near_misses)))
         self.fallbacks = list(map(str, record.fallbacks))
@@ -76,14 +89,19 @@ class Report:
         return profile
 
     def __str__(self) -> str:
-        if not (self._plans or self.fallbacks or self.graph_breaks):
-            return f"{self._title}: nothing has been captured yet; call the model first"
+        if not (self._plans or self.fallbacks or self.graph_breaks or self.advice):
+            if self._joins_another:
+                return f"{self._title}: it runs inside the graphs of an outer wrapper or function; explain that"
+            return f"{self._title}: nothing has been captured yet; run a training step first"
         nodes = [node for _, plan in self._plans for node in plan.nodes]
         aten = [node.attributes.get_string("operator", "") for node in nodes if operator_of(node) == ATEN]
         kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
+        work = "it" if self.share is None else f"{self.share:.0%} of the matrix work"
+        graphs = f"{len(self._plans)} graph{'s' * (len(self._plans) != 1)}"
         return "\n".join(
             [
-                f"{self._title}: {len(self._plans)} graph{'s' * (len(self._plans) != 1)}",
+                f"{self._title}: {work} ran in {graphs}; compiling took {self.compile_seconds:.1f} s",
+                *_told("Best change", [self.advice or "none found"]),
                 *_listed("Graphs", [_describe(mode, plan) for mode, plan in self._plans]),
                 *_counted("Rewrites", self.rewrites),
                 *_counted("Kernels", kernels),
@@ -91,8 +109,8 @@ class Report:
                 *(_listed("Skipped", [str(self.skipped)]) if self.skipped.asked else []),
                 *(_section("Saved", _describe_saved(self.saved)) if any(self.saved) else []),
                 *(_listed("Near misses", self.near_misses) if self.near_misses else []),
-                *_listed("Graph breaks", self.graph_breaks),
-                *_listed("Fallbacks", self.fallbacks),
+                *_told("Graph breaks", self.graph_breaks),
+                *_told("Fallbacks", self.fallbacks),
             ]
         )
 
@@ -118,6 +136,18 @@ def _describe_saved(graphs: list[list[Saved]]) -> list[str]:
 def _listed(title: str, items: list[str]) -> list[str]:
     shown = items if len(items) <= MAX_ITEMS else [*items[: MAX_ITEMS - 1], f"and {len(items) - MAX_ITEMS + 1} more"]
     return _section(title, [item if len(item) <= WIDTH - 16 else f"{item[:44]}…{item[-39:]}" for item in shown])
+
+
+def _told(title: str, items: list[str]) -> list[str]:
+    """Whole, since the line and the cure come last. A path keeps only its last two parts."""
+    short = [re.sub(r"\S*[/\\]([^/\\\s]+[/\\][^/\\\s]+:\d+)", r"\1", item) for item in items[: MAX_ITEMS - 1]]
+    lines = [line for item in short for line in textwrap.wrap(item, WIDTH - 16, subsequent_indent="  ")]
+    return _section(title, lines + [f"and {len(items) - len(short)} more"] * (len(items) > len(short)))
+
+
+def _returns_logits(plan: Plan) -> bool:
+    """Whether a fused loss has to give its logits as well."""
+    return any(operator_of(node) == PROJECTED_LOSS and has_logits(node) for node in plan.nodes)
 
 
 def _counted(title: str, items: Iterable[str]) -> list[str]:

@@ -2,94 +2,63 @@
 
 import contextlib
 import functools
-import inspect
-import itertools
 import logging
-import threading
 import time
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ortmodule.aside.referee import refereed
+from ortmodule.calls import Call, Current, eager
 from ortmodule.capture import internals
-from ortmodule.capture.export import PARAMETER_PREFIX, export
+from ortmodule.capture.export import export
 from ortmodule.capture.frames import FrontEnd
 from ortmodule.capture.health import health, warn_once
 from ortmodule.capture.interpreter import first_line_of
 from ortmodule.capture.saved_tensors import FailsInBackward
+from ortmodule.capture.wording import cause_of_failure
+from ortmodule.coverage import Coverage
 from ortmodule.diagnostics import MemoryLog
 from ortmodule.executor.steps import TrainingStep
 from ortmodule.fallback import (
     Cause,
     FallbackWarning,
     ORTModuleIOError,
-    ORTModuleONNXModelException,
-    Uncapturable,
     Untrusted,
     users_line,
 )
 from ortmodule.options import LogLevel
 from ortmodule.pipeline import build_step
 from ortmodule.progress import Progress
-from ortmodule.report import Record
+from ortmodule.report import Record, Report
 from ortmodule.settings import Settings
-from ortmodule.signatures import signature_of
+from ortmodule.user_rules import is_users_fault
 from ortmodule.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
 from ortmodule_kernels import cache, choice
 
 _log = logging.getLogger("ortmodule")
 
 
-def named_arguments(forward: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
-    """Each leaf of the arguments, named after its parameter and its place in that."""
-    try:
-        signature = signature_of(forward)
-        given = signature.bind(*args, **kwargs).arguments
-        extra = [name for name in given if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD]
-        given.update(given.pop(extra[0]) if extra else {})
-    except (TypeError, ValueError):
-        given = {"input": args, **kwargs}
-    return [("_".join(map(str, path)), x) for path, x in internals.named_leaves(dict(given))]
-
-
-class _Call:
-    """What is known about the call in progress."""
-
-    __slots__ = ("args", "fallbacks", "kwargs", "module", "progress")
-
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.module, self.args, self.kwargs = module, args, kwargs
-        self.fallbacks: list[Cause] = []
-        self.progress: Progress | None = None
-
-    def tensor_names(self) -> dict[int, str]:
-        names = {id(x): name for name, x in reversed(named_arguments(self.module.forward, self.args, self.kwargs))}
-        state = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
-        return names | {id(x): PARAMETER_PREFIX + name for name, x in state}
-
-
-class _Current(threading.local):
-    call: _Call | None = None
-
-
 class Session:
     def __init__(self, title: str, settings: Settings) -> None:
         self.title, self.settings = title, settings
-        self.record = Record()
+        self.record = Record(Coverage(self._tell_of_low_share))
+        self.before_capture: Callable[[], Any] = lambda: None  # a weak reference to a function
+        self._has_gaps = False
         self.stop: list[Any] = []
-        self._current = _Current()
+        self._current = Current()
         self._may_skip_capture = may_run_in_eager(settings)
         if settings.cache_dir:
             cache.set_cache_dir(settings.cache_dir)
         self._health = health()
         if self._health.can_capture:
-            self._run = FrontEnd(self, settings.fallback_retry, self._health.working).run
+            self._front_end = FrontEnd(self, settings.fallback_retry, self._health.working)
+            self._run = self._front_end.run
             if settings.log_level <= LogLevel.WARNING:
                 warn_once()
         if settings.print_memory_stats and self._health.can_capture:
@@ -97,30 +66,54 @@ class Session:
         if settings.enable_tuning is not None:
             choice.set_tuning(settings.enable_tuning)
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self._health.can_capture:
-            self._fall_back([Cause(self._health.loss_of_capture(), "", cure="use another version of torch")])
-            return forward(*args, **kwargs)
-        if transform := internals.active_transform():
-            self.note_eager_call(f"the model is called under {transform}")
-            return forward(*args, **kwargs)
-        if self._may_skip_capture:
-            if has_no_kernels():
-                self.record.fallbacks[:] = [NO_COMPILER]
-                return forward(*args, **kwargs)
-            self._may_skip_capture = False
-        current = self._current
-        outer, call = current.call, _Call(module, args, kwargs)
+    def run(
+        self,
+        module: nn.Module | None,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        outputs: Sequence[str] = (),
+    ) -> Any:
+        if eager.everything or not self._can_capture():
+            return function(*args, **kwargs)
+        current, coverage = self._current, self.record.coverage
+        outer, call = current.call, Call(module, function, args, kwargs)
+        first_node = internals.count_autograd_nodes()
         try:
             current.call = call
-            result = self._run(forward, args, kwargs, self.settings.outputs if module.training else ())
+            result = self._run(function, args, kwargs, outputs)
         finally:
             current.call = outer
             if call.progress:
                 call.progress.close()
+        if coverage.calls is not None:
+            coverage.calls.append(range(first_node, internals.count_autograd_nodes()))
+        if self._has_gaps:
+            coverage.count_call(call.entry(), call.eager_work)
         if call.fallbacks:  # only now, so that an error which eager raises too reaches the user as eager's
             self._fall_back(call.fallbacks)
         return result
+
+    def _can_capture(self) -> bool:
+        if not self._health.can_capture:
+            self._fall_back([Cause(self._health.loss_of_capture(), "", cure="use another version of torch")])
+            return False
+        if transform := internals.active_transform():
+            self.note_eager_call(f"the model is called under {transform}")
+            return False
+        if self._may_skip_capture:
+            if has_no_kernels():
+                self.record.fallbacks[:] = [NO_COMPILER]
+                return False
+            self._may_skip_capture = False
+        return True
+
+    def reads_parameters(self, function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+        can_trace = self._health.can_capture and not internals.active_transform()
+        return can_trace and self._front_end.reads_parameters(function, args, kwargs)
+
+    def report(self) -> Report:
+        return Report(self.title, self.record, keeps_outputs=not self.settings.outputs)
 
     def compile(
         self,
@@ -141,40 +134,61 @@ class Session:
         except FailsInBackward as error:
             self.note_graph_break(Cause(f"{error}; eager runs it, and raises its error", first_line_of(module)))
             return module.forward
-        except (Uncapturable, NotImplementedError) as error:
-            if can_break_at(getattr(error, "call_site", None)):
+        except Exception as error:
+            if can_break_at(getattr(error, "call_site", None)) or is_users_fault(error):
                 raise
             place = getattr(error, "place", "") or first_line_of(module)
-            cause = Cause(str(error), place, ORTModuleONNXModelException)
+            cause = cause_of_failure(error, place)
             self._say(LogLevel.VERBOSE, "".join(traceback.format_exception(error)))
+            self._has_gaps = True
             return self._in_eager(module, cause)
         self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes planned in {time.perf_counter() - start:.1f} s")
         self._say(LogLevel.VERBOSE, step.forward.program.source)
 
-        boundary, trains = exported.boundary, isinstance(step, TrainingStep)
-        run = refereed(
-            lambda *a: boundary.run(step, a, trains), module, boundary, step, self.title, self.settings, self.record
-        )
+        boundary, trains, work = exported.boundary, isinstance(step, TrainingStep), exported.work
+        coverage, place = self.record.coverage, first_line_of(module)
+        step.plan.seconds = 0.0  # so far, it is part of capturing
+        step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), place)
+
+        def ours(*arguments: Any) -> Any:
+            coverage.inside += work
+            return boundary.run(step, arguments, trains)
+
+        count_eager = functools.partial(coverage.in_eager.update, {place: work})
+        run = refereed(ours, count_eager, module, boundary, step, self.title, self.settings, self.record)
         if not boundary.updates:
             return run
-        overlap = Cause(
-            "an argument that is changed in place overlaps another", first_line_of(module), ORTModuleIOError
-        )
-        eager = self._in_eager(module, overlap)
-        return lambda *a: eager(*a) if boundary.writes_to_shared_memory(a) else run(*a)
+        overlap = Cause("an argument that is changed in place overlaps another", place, ORTModuleIOError, "clone it")
+        plain = self._in_eager(module, overlap)
+        return lambda *a: plain(*a) if boundary.writes_to_shared_memory(a) else run(*a)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         self._show("capturing")
-        yield
+        if prepare := self.before_capture():
+            prepare()
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.record.capture_seconds += time.perf_counter() - start
         self._show("choosing kernels")
 
+    def has_gaps(self) -> bool:
+        return self._has_gaps
+
+    def note_eager_work(self, work: Mapping[str, int]) -> None:
+        if self._current.call:
+            self._current.call.eager_work = work
+
     def note_graph_break(self, cause: Cause) -> None:
+        self._has_gaps = True
         if cause not in self.record.graph_breaks:
             self.record.graph_breaks.append(cause)
             self._say(LogLevel.INFO, f"graph break: {cause}")
 
     def note_fallback(self, cause: Cause) -> None:
+        self._has_gaps = True
         if self._current.call:
             self._current.call.fallbacks.append(cause)
         else:
@@ -205,6 +219,12 @@ class Session:
             message = f"ortmodule runs a part of {self.title} in eager: {new[0]}. See ortmodule.explain(model)."
             warnings.warn(message, FallbackWarning, stacklevel=6)
 
+    def _tell_of_low_share(self) -> None:
+        if not self.record.fallbacks and self.settings.log_level <= LogLevel.WARNING:  # else the user has been told
+            report = self.report()
+            message = f"only {report.share:.0%} of {self.title}'s matrix work runs in ortmodule's graphs"
+            warnings.warn(f"{message}: {report.advice}. See ortmodule.explain(model).", FallbackWarning, stacklevel=1)
+
     def _show(self, activity: str) -> None:
         call = self._current.call
         if call and self.settings.log_level <= LogLevel.WARNING:
@@ -216,3 +236,10 @@ class Session:
             # The wrapper's own level has decided, so the logger's is passed by.
             record = _log.makeRecord(_log.name, logging.INFO, __file__, 0, f"{self.title}: {message}", (), None)
             (_log.handle if _log.hasHandlers() else logging.StreamHandler().handle)(record)
+
+
+def _note_failure(session: weakref.ref[Session], place: str, error: Exception) -> None:
+    if is_users_fault(error):
+        raise error
+    if found := session():
+        found.note_fallback(cause_of_failure(error, place))

@@ -1,12 +1,14 @@
 """The user's own rewrites of the forward graph: rule files, and Python functions that edit a `GraphProto`."""
 
 import bisect
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
+import torch
 
 from graph_transformers import Outcome, Rule, RuleError, apply_rules
 from graph_transformers.inference import InferenceError, constant_of, infer_types
@@ -68,6 +70,15 @@ def apply_user_rules(graph: ir.Graph, rules: Sequence[Rule], module: str) -> tup
                 graph = _read_back(graph, before, after, f"the graph optimizer {name}")
                 outcome.fired.append(name)
     return graph, outcome
+
+
+def is_users_fault(error: Exception) -> bool:
+    """A bad rule, a folder that cannot be written to, or too little memory. Running in eager would hide it."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return (
+        isinstance(error, RuleError | OSError | MemoryError | torch.OutOfMemoryError)
+        or apply_user_rules.__code__ in codes
+    )
 
 
 def _read_back(old: ir.Graph, before: onnx.GraphProto, after: onnx.GraphProto, culprit: str) -> ir.Graph:

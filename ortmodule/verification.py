@@ -2,28 +2,56 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import random
-from collections.abc import Iterator, Mapping
+import statistics
+import types
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ortmodule.capture import internals
-from ortmodule.wrapper import ORTModule, restore, unwrap
+from ortmodule.copying import independent_copy
+from ortmodule.entries import in_eager
+from ortmodule.executor.profiling import now
+from ortmodule.fallback import is_ours
+from ortmodule.wrapper import ORTModule, reconfigure, session_of, unwrap
 
 # Of a tensor's largest magnitude, by the coarsest dtype of the step.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_WARM_UP = 3
+
+
+class Timing(NamedTuple):
+    """Seconds for forward and backward."""
+
+    eager: float
+    wrapped: float
+
+    @property
+    def speedup(self) -> float:
+        return self.eager / self.wrapped
+
+    def __str__(self) -> str:
+        times = f"{1e3 * self.wrapped:.3g} ms a step, against {1e3 * self.eager:.3g} ms in eager"
+        return f"{times}: {self.speedup:.2f} times as fast"
 
 
 @dataclass(frozen=True)
 class Verification:
-    """True if nothing differs. Otherwise `name` is the first output, gradient or buffer that does, and `detail` how."""
+    """True if nothing differs. Otherwise `name` is the first output, gradient or buffer that does, and `detail` how.
+
+    If nothing ran in a graph, it is false too, and `name` is "capture".
+    """
 
     compared: int
     name: str | None = None
     detail: str | None = None
+    _call: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return self.name is None
@@ -31,19 +59,36 @@ class Verification:
     def __str__(self) -> str:
         if self.name is None:
             return f"all {self.compared} outputs, gradients and buffers match eager"
-        return f"{self.name} differs from eager: {self.detail}"
+        return (
+            f"nothing was captured: {self.detail}"
+            if self.name == "capture"
+            else f"{self.name} differs from eager: {self.detail}"
+        )
+
+    def time(self, steps: int = 10) -> Timing:
+        """The median of `steps` steps on each side, which take turns on new copies, after a warm-up."""
+        if steps < 1:
+            raise ValueError(f"steps={steps} is not allowed: expected at least 1")
+        subject, args, kwargs = self._call
+        model, call = _copy_of(subject, save_onnx=False)
+        seconds: dict[bool, list[float]] = {True: [], False: []}
+        for step in range(_WARM_UP + steps):
+            for is_eager in (step % 2 == 0, step % 2 == 1):
+                _step(model, functools.partial(in_eager, call) if is_eager else call, args, kwargs, seconds[is_eager])
+        return Timing(*(statistics.median(seconds[is_eager][_WARM_UP:]) for is_eager in (True, False)))
 
 
-def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
+def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Run forward and backward on copies of `model` and of the arguments, once in eager and once wrapped.
 
-    The model, the arguments and the random generators stay as they are. The wrapped copy has `model`'s settings and
-    `eager_rng`, so that dropout can be compared.
+    `model` may also be a method, such as `model.training_step`. The model, the arguments and the random generators stay
+    as they are. The wrapped copy has `model`'s settings and `eager_rng`, so that dropout can be compared.
     """
-    debug_options, settings = model._ortmodule_arguments if isinstance(model, ORTModule) else (None, {})
-    settings = {**settings, "eager_rng": True, "save_onnx": False}
-    expected = _step(copy.deepcopy(unwrap(model)), args, kwargs)
-    found = _step(restore(copy.deepcopy(unwrap(model)), debug_options, settings), args, kwargs)
+    reference, call = _copy_of(model, save_onnx=False)
+    expected = _step(reference, functools.partial(in_eager, call), args, kwargs, [])
+    wrapper, call = _copy_of(model, eager_rng=True, save_onnx=False)
+    found = _step(wrapper, call, args, kwargs, [])
+    result = functools.partial(Verification, len(expected), _call=(model, args, kwargs))
 
     dtypes = [x.dtype for x in expected.values() if isinstance(x, Tensor)]
     dtypes += [torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
@@ -53,11 +98,29 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     for name in expected | found:
         floor = noise if name.startswith("gradient") else 0.0
         if detail := _difference(found.get(name), expected.get(name), tolerance, floor):
-            return Verification(len(expected), name, detail)
-    return Verification(len(expected))
+            return result(name, detail)
+    if not (record := session_of(wrapper).record).plans:
+        return result("capture", str(next(iter(record.fallbacks), "the call computes nothing with tensors")))
+    return result()
 
 
-def _step(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+def _copy_of(subject: Any, **settings: Any) -> tuple[nn.Module, Callable[..., Any]]:
+    """A wrapped copy of the model, and what is to be called on it."""
+    model = subject.__self__ if inspect.ismethod(subject) else subject
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"verify takes a module or a method of one, not {type(subject).__name__}")
+    twin = independent_copy(model)
+    twin = twin if isinstance(twin, ORTModule) else ORTModule(twin)
+    reconfigure(twin, None, settings)
+    if subject is model:
+        return twin, twin
+    method = inspect.unwrap(subject.__func__, stop=lambda function: not is_ours(function.__code__.co_filename))
+    return twin, lambda *args, **kwargs: session_of(twin).run(
+        unwrap(twin), types.MethodType(method, twin), args, kwargs
+    )
+
+
+def _step(model: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, seconds: list[float]) -> dict[str, Any]:
     copies: dict[int, Any] = {}
     for _, x in _leaves([args, kwargs], ""):
         if isinstance(x, Tensor):
@@ -67,11 +130,16 @@ def _step(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
     python_state = random.getstate()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            outputs = dict(_leaves(model(*args, **kwargs), "output"))
+            start = now()
+            outputs = dict(_leaves(call(*args, **kwargs), "output"))
+            forward = now() - start
             trained = [y for y in outputs.values() if isinstance(y, Tensor) and y.requires_grad]
             generator = torch.Generator().manual_seed(0)
+            seeds = [torch.randn(y.shape, generator=generator).to(y) for y in trained]
             with internals.without_autocast():
-                torch.autograd.backward(trained, [torch.randn(y.shape, generator=generator).to(y) for y in trained])
+                start = now()
+                torch.autograd.backward(trained, seeds)
+                seconds.append(forward + now() - start)
     finally:
         random.setstate(python_state)
     inputs = [*_leaves(args, "argument"), *_leaves(kwargs, "argument")]

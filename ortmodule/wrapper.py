@@ -5,25 +5,26 @@ method, hook and `isinstance` check is the module's own, and nothing needs forwa
 """
 
 import copy
-import functools
 import inspect
+import pickle
 import types
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ortmodule.entries import Entries
+from ortmodule.function import ORTFunction
+from ortmodule.members import members_for
 from ortmodule.options import DebugOptions
 from ortmodule.report import Report
 from ortmodule.session import Session
 from ortmodule.settings import resolve
-from ortmodule.signatures import signature_of
 from ortmodule_kernels import buffers
 
-_SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_arguments", "_ortmodule_patch")
+_SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_entries", "_ortmodule_arguments", "_ortmodule_patch")
 
 
 class ORTModule(nn.Module):
@@ -32,6 +33,8 @@ class ORTModule(nn.Module):
     __slots__ = _SLOTS
     _ortmodule_inner: Any
     _ortmodule_session: Session
+    _ortmodule_entries: Entries
+    _ortmodule_base: type  # on a generated class: ORTModule, or the user's subclass of it
     _ortmodule_arguments: tuple[DebugOptions | None, dict[str, Any]]
     _ortmodule_wraps: Any = None  # on a generated class, the class of the module
 
@@ -44,10 +47,13 @@ class ORTModule(nn.Module):
         return object.__new__(_wrapper_class(cls, type(unwrap(module))))
 
     def __init__(self, module: nn.Module, debug_options: DebugOptions | None = None, **settings: Any) -> None:
-        module = unwrap(module)
+        forward, module = replaced_forward(module) if isinstance(module, ORTModule) else None, unwrap(module)
         session = Session(type(module).__name__, resolve(debug_options, settings))
-        for name, value in zip(("__dict__", *_SLOTS), (vars(module), module, session, (debug_options, settings), None)):
+        state = module, session, Entries(module, session), (debug_options, settings), None
+        for name, value in zip(("__dict__", *_SLOTS), (vars(module), *state)):
             object.__setattr__(self, name, value)
+        if forward is not None:
+            self.forward = forward
         weakref.finalize(self, buffers.release).atexit = False
 
     @property
@@ -59,23 +65,35 @@ class ORTModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__class__" and not issubclass(value, ORTModule):  # a lazy module takes its final form
             self._ortmodule_inner.__class__ = value
-            object.__setattr__(self, name, _wrapper_class(ORTModule, value))
+            object.__setattr__(self, name, _wrapper_class(self._ortmodule_base, value))
         elif name in ("forward", "__class__"):
             object.__setattr__(self, name, value)
         elif name == "module":
             setattr(self._ortmodule_inner, name, value)
         else:
             super().__setattr__(name, value)
+            if isinstance(value, nn.Module) and not torch.compiler.is_dynamo_compiling():
+                self._ortmodule_entries.refresh()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return restore, (self._ortmodule_inner, *self._ortmodule_arguments)
+        subclass = () if self._ortmodule_base is ORTModule else (self._ortmodule_base,)
+        arguments = self._ortmodule_inner, *self._ortmodule_arguments, *subclass
+        return restore, arguments, _stored_forward(self), None, None, restore_forward
 
     def __copy__(self) -> Any:
-        return restore(copy.copy(self._ortmodule_inner), *self._ortmodule_arguments)
+        twin = restore(copy.copy(self._ortmodule_inner), *self._ortmodule_arguments, self._ortmodule_base)
+        if (forward := replaced_forward(self)) is not None:
+            twin.forward = forward
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         inner = copy.deepcopy(self._ortmodule_inner, memo)
-        return memo[id(self)] if id(self) in memo else restore(inner, *self._ortmodule_arguments)
+        if id(self) not in memo:  # else the module refers to its wrapper
+            memo[id(self)] = twin = restore(inner, *self._ortmodule_arguments, self._ortmodule_base)
+            if (forward := replaced_forward(self)) is not None:
+                twin.forward = copy.deepcopy(forward, memo)
+        memo[id(self)]._ortmodule_entries.refresh()
+        return memo[id(self)]
 
     def _replicate_for_data_parallel(self) -> Any:
         self._ortmodule_session.note_eager_call(
@@ -84,20 +102,51 @@ class ORTModule(nn.Module):
         return self._ortmodule_inner._replicate_for_data_parallel()
 
 
-def restore(module: nn.Module, debug_options: DebugOptions | None, settings: dict[str, Any]) -> ORTModule:
-    """Pickles name this function, so it keeps its place and its arguments."""
+def restore(
+    module: nn.Module, debug_options: DebugOptions | None, settings: dict[str, Any], base: type = ORTModule
+) -> ORTModule:
+    """Pickles name this function and the next, so they keep their places and their arguments.
+
+    A subclass's `__init__` does not run again. What it has set is in the module's `__dict__`.
+    """
+    wrapper: Any = object.__new__(_wrapper_class(base, type(module)))
     try:
-        return ORTModule(module, debug_options, **settings)
+        ORTModule.__init__(wrapper, module, debug_options, **settings)
     except OSError as error:  # on another machine, the model matters more than its debug files
         warnings.warn(f"the restored wrapper saves no graphs: {error}", stacklevel=2)
-        return ORTModule(module, debug_options, **settings | {"save_onnx": False})
+        ORTModule.__init__(wrapper, module, debug_options, **settings | {"save_onnx": False})
+    return wrapper
+
+
+def restore_forward(wrapper: Any, stored: tuple[Any, bool]) -> None:
+    forward, is_bound = stored
+    wrapper.forward = types.MethodType(forward, wrapper) if is_bound else forward
+
+
+def _stored_forward(wrapper: ORTModule) -> tuple[Any, bool] | None:
+    """Pickle stores a bound method by its name alone, and would find the class's `forward` under that."""
+    forward = replaced_forward(wrapper)
+    if not (inspect.ismethod(forward) and forward.__self__ is wrapper):
+        return None if forward is None else (forward, False)
+    try:
+        pickle.dumps(forward.__func__)
+    except (pickle.PicklingError, AttributeError):
+        if forward.__name__ != "forward":
+            raise
+        # In eager such a model is saved too, and loses the function without a word.
+        warnings.warn("the replaced forward cannot be pickled: replace it again after loading", stacklevel=3)
+        return None
+    return forward.__func__, True
+
+
+def replaced_forward(wrapper: Any) -> Any:
+    return wrapper._ortmodule_patch and wrapper._ortmodule_patch.target
 
 
 def reconfigure(wrapper: Any, debug_options: DebugOptions | None, settings: dict[str, Any]) -> None:
     """Start afresh, with these arguments on top of those that the wrapper was made with."""
-    (old_options, old_settings), patch = wrapper._ortmodule_arguments, wrapper._ortmodule_patch
+    old_options, old_settings = wrapper._ortmodule_arguments
     ORTModule.__init__(wrapper, wrapper, debug_options or old_options, **(old_settings | settings))
-    wrapper.forward = patch
 
 
 def unwrap(module: Any) -> nn.Module:
@@ -106,6 +155,8 @@ def unwrap(module: Any) -> nn.Module:
 
 def session_of(model: Any) -> Session:
     """The session of a wrapper, or of the one wrapper inside another module such as DistributedDataParallel."""
+    if isinstance(function := getattr(model, "__func__", model), ORTFunction):
+        return function._ortmodule_session
     found = [m for m in model.modules() if isinstance(m, ORTModule)] if isinstance(model, nn.Module) else []
     if not found or (len(found) > 1 and found[0] is not model):
         raise TypeError(
@@ -114,74 +165,30 @@ def session_of(model: Any) -> Session:
     return found[0]._ortmodule_session
 
 
-def explain(model: nn.Module) -> Report:
-    """The graphs, rewrites, kernels, graph breaks and fallbacks of the calls so far."""
-    session = session_of(model)
-    return Report(session.title, session.record)
+def explain(model: nn.Module | ORTFunction) -> Report:
+    """Whether the calls so far ran in graphs, and those graphs' rewrites, kernels, breaks and fallbacks."""
+    return session_of(model).report()
 
 
-def terminate(model: nn.Module) -> None:
+def terminate(model: nn.Module | ORTFunction) -> None:
     """From any thread, make the run in progress, or else the next one, raise `Terminated` between two nodes."""
     session_of(model).stop.append(True)
-
-
-class _Forward:
-    """A data descriptor, so that a library's `model.forward = ...` stays on the wrapper, out of the shared dict."""
-
-    def __init__(self, original: Callable[..., Any]) -> None:
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            inner = self._ortmodule_inner
-            # A parametrization of the wrapper itself puts its properties on the wrapper's class alone.
-            own = "parametrizations" in inner._modules and "forward" not in vars(inner)
-            target = types.MethodType(type(inner).forward, self) if own else inner.forward
-            return self._ortmodule_session.run(inner, target, args, kwargs)
-
-        # Not functools.wraps: accelerate follows `__wrapped__`, and would run the module in eager.
-        forward.__signature__ = signature_of(original)  # type: ignore[attr-defined]
-        forward.__doc__ = original.__doc__
-        self.function = forward
-
-    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
-        if wrapper is None:
-            return self.function
-        patch = wrapper._ortmodule_patch
-        if patch is not None:
-            return patch
-        if torch.compiler.is_dynamo_compiling():  # an outer wrapper, or torch.compile, takes the module into its graph
-            return wrapper._ortmodule_inner.forward
-        return types.MethodType(self.function, wrapper)
-
-    def __set__(self, wrapper: Any, value: Any) -> None:
-        object.__setattr__(wrapper, "_ortmodule_patch", value)
-
-    def __delete__(self, wrapper: Any) -> None:
-        self.__set__(wrapper, None)
-
-
-# Decoding changes shapes with every token, and has no backward to speed up. FSDP finds its state by identity.
-_METHODS_OF_THE_MODULE = ("generate", "_get_fsdp_state")
-
-
-def _on_the_module(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return method(self._ortmodule_inner, *args, **kwargs)
-
-    return call
 
 
 _classes: weakref.WeakValueDictionary[tuple[type, type], type] = weakref.WeakValueDictionary()
 
 
 def _wrapper_class(base: type, original: Any) -> Any:
+    """A subclass of ORTModule comes first, so that its own methods do, and reach the wrapper's by `super`."""
     if (known := _classes.get((base, original))) is not None:
         return known
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"__slots__": (), "_ortmodule_wraps": original, "forward": _Forward(original.forward)}
-    for name in _METHODS_OF_THE_MODULE:
-        if inspect.isfunction(method := inspect.getattr_static(original, name, None)):
-            members[name] = _on_the_module(method)
-    bases = (base,) if original is nn.Module else (base, original)
+    members |= {"__slots__": (), "_ortmodule_wraps": original, "_ortmodule_base": base}
+    if base is ORTModule:
+        bases: tuple[type, ...] = (base,) if original is nn.Module else (base, original)
+        members |= members_for(original)
+    else:
+        bases = base, _wrapper_class(ORTModule, original)
     created = _classes[base, original] = types.new_class(
         original.__name__, bases, exec_body=lambda n: n.update(members)
     )

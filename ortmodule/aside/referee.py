@@ -42,6 +42,7 @@ SLOWER = "eager was timed against it, and is faster on this machine"
 
 def refereed(
     ours: Runner,
+    count_eager: Callable[[], None],
     module: fx.GraphModule,
     boundary: Boundary,
     step: InferenceStep | TrainingStep,
@@ -53,7 +54,7 @@ def refereed(
         return ours
     may_time = settings.enable_tuning is not False and not torch.are_deterministic_algorithms_enabled()
     tell = functools.partial(_tell, title, settings, record, first_line_of(module))
-    return Referee(ours, module, boundary, step, may_time, tell).run
+    return Referee(ours, module, boundary, step, may_time, tell, count_eager).run
 
 
 def _tell(title: str, settings: Settings, record: Record, place: str, reason: str) -> None:
@@ -77,7 +78,9 @@ class Referee:
         step: InferenceStep | TrainingStep,
         may_time: bool,
         tell: Callable[[str], None],
+        count_eager: Callable[[], None],
     ) -> None:
+        self._count_eager = count_eager
         self._ours, self._module, self._boundary, self._step, self._tell = ours, module, boundary, step, tell
         self._replay = step.replay if isinstance(step, TrainingStep) else None
         self._debt = 0
@@ -92,6 +95,7 @@ class Referee:
         # A checkpoint's second run must save what its first did, and only plans all save the same.
         if self._eager_calls and internals.checkpoint_pack_hook() is None:
             self._eager_calls -= 1
+            self._count_eager()
             return self._eager(*arguments)  # type: ignore[misc, no-any-return]
         if not self._may_time:
             return self._ours(*arguments)

@@ -1,15 +1,21 @@
-"""Finds out whether a function that Dynamo gave up on computes on tensors itself, or only calls others that do."""
+"""Watches what a call runs in eager: how much matrix work, and at which lines.
 
+It also finds out whether a function that Dynamo gave up on computes on tensors itself, or only calls others that do.
+"""
+
+import collections
 import contextlib
 import sys
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ortmodule.capture.private import private
+from ortmodule.capture.work import matrix_work
+from ortmodule.fallback import is_ours, is_users
 
 TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
 _get_current_dispatch_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode")
@@ -24,7 +30,7 @@ def under_a_mode() -> bool:
 
 
 class Audit(TorchDispatchMode):
-    """Active from the moment such a function is met until the end of that one call."""
+    """Active from the moment a frame with a gap in its graphs is compiled until the end of that one call."""
 
     supports_higher_order_operators = True
 
@@ -33,6 +39,7 @@ class Audit(TorchDispatchMode):
         self._uncompiled = uncompiled
         self._started = False
         self._computing: set[types.CodeType] = set()
+        self._work: collections.Counter[str] = collections.Counter()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -49,6 +56,10 @@ class Audit(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if frame and isinstance(result, torch.Tensor | tuple) and not getattr(op, "is_view", False):
             self._computing.add(frame.f_code)
+        if frame and not is_ours(frame.f_code.co_filename) and (work := matrix_work(op, args, result)):
+            while frame.f_back and not is_users(frame.f_code.co_filename):
+                frame = frame.f_back
+            self._work[f"{frame.f_code.co_filename}:{frame.f_lineno}"] += work
         return result
 
     def start(self) -> None:
@@ -56,13 +67,13 @@ class Audit(TorchDispatchMode):
             self._started = True
             self.__enter__()
 
-    def stop(self) -> set[types.CodeType]:
-        """The functions that computed."""
+    def stop(self) -> tuple[set[types.CodeType], Mapping[str, int]]:
+        """The functions that computed, and the matrix work of each line."""
         if _get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)
         self._started = False
-        computing, self._computing = self._computing, set()
-        return computing
+        found, self._computing, self._work = (self._computing, self._work), set(), collections.Counter()
+        return found
 
     @staticmethod
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ortmodule.capture import internals
 from ortmodule.capture.corrections import corrected_dynamo, end_graph
 from ortmodule.capture.private import private
 from ortmodule.capture.rewinding import without_rewinding
@@ -85,6 +86,31 @@ class _Split(BaseException):
     """Ends a trace. Dynamo lets only a BaseException through unchanged."""
 
 
+class Answer(BaseException):
+    """Ends a trace that was a question."""
+
+
+class _Question:
+    """Follows a trace up to the first operator that combines a parameter with other data."""
+
+    def before_call(self, site: Any, target: Any, arguments: Any) -> None:
+        nodes = [x.node for x in internals.leaves(arguments) if isinstance(x, torch.fx.Proxy)]
+        kinds = {_is_of_parameters(node) for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)}
+        if len(kinds) == 2 and not str(getattr(target, "__name__", target)).endswith(("_", "setitem")):
+            raise Answer(True)
+
+    def before_break(self, *_: Any) -> None:
+        raise Answer(False)
+
+    on_guards = before_break
+
+
+def _is_of_parameters(node: torch.fx.Node) -> bool:
+    if node.op == "placeholder":
+        return isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+    return any(map(_is_of_parameters, node.all_input_nodes[:1]))
+
+
 class Converter:
     def __init__(self, client: Any, corrections: Collection[str], cleanups: list[Callable[[], None]]) -> None:
         self._client, self._corrections, self._cleanups = client, corrections, cleanups
@@ -98,7 +124,8 @@ class Converter:
         code = self._code = frame.f_code
         here, seen = _place_of(code), len(break_reasons)
         try:
-            with self._client.capturing(), self._private_state(), without_rewinding(), _older_objects_frozen():
+            state = self._private_state(self._dynamic_sizes)
+            with self._client.capturing(), state, without_rewinding(), _older_objects_frozen():
                 verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
         except _Split as split:
             return Outcome(self._verdict_for(split.args[0]))
@@ -116,6 +143,23 @@ class Converter:
         if verdict.guarded_code is not None:
             self.compiled.append((code, verdict.guarded_code.guard_manager))
         return Outcome(verdict, [cause_of(found.reason, found.user_stack, here) for found in reasons])
+
+    def reads_parameters(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any) -> bool:
+        question, seen = _Question(), len(break_reasons)
+        try:
+            state = self._private_state(collections.defaultdict(pgo.CodeState))
+            with (
+                state,
+                without_rewinding(),
+                corrected_dynamo(self._corrections, question),
+                contextlib.suppress(Exception),
+            ):
+                converter_for(question.before_break, one_graph=False)(frame, cache_entry, hooks, frame_state)
+        except Answer as answer:
+            return answer.args[0]
+        finally:
+            del break_reasons[seen:]
+        return False
 
     def _after_failure(self, error: Exception, here: str) -> Outcome:
         stack = getattr(error, "real_stack", None) or []
@@ -149,7 +193,7 @@ class Converter:
     def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         return self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
 
-    def before_call(self, site: Any, arguments: Any) -> None:
+    def before_call(self, site: Any, target: Any, arguments: Any) -> None:
         if site in self._refused:
             end_graph(self._refused[site])
 
@@ -178,8 +222,8 @@ class Converter:
         return verdict_to_run(driver, guards)
 
     @contextlib.contextmanager
-    def _private_state(self) -> Iterator[None]:
-        shared, pgo._CODE_STATE = pgo._CODE_STATE, self._dynamic_sizes
+    def _private_state(self, dynamic_sizes: Any) -> Iterator[None]:
+        shared, pgo._CODE_STATE = pgo._CODE_STATE, dynamic_sizes
         loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch._dynamo", "torch._subclasses"))}
         try:
             # Dynamo's advice is about torch.compile; what matters of it goes into the wrapper's own report.

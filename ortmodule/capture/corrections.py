@@ -36,7 +36,7 @@ variables = private("torch._dynamo.variables")
 class Trace(Protocol):
     """What the corrections tell and ask of the front end, while it traces one frame."""
 
-    def before_call(self, site: Any, arguments: Any) -> None: ...
+    def before_call(self, site: Any, target: Any, arguments: Any) -> None: ...
     def before_break(self, reason: Any) -> None: ...
     def on_guards(self, manager: Any) -> None: ...
 
@@ -125,7 +125,7 @@ def _create_proxy(original: Any, tracer: Any, kind: str, target: Any, args: Any,
     tx = tracer.output_graph.current_tx
     site = tx.f_code, tx.instruction_pointer
     if kind.startswith("call"):
-        _trace.before_call(site, args)
+        _trace.before_call(site, target, args)
         if len(tracer.graph.nodes) > MAX_OPERATIONS:
             end_graph(f"the graph has over {MAX_OPERATIONS:,} operations")
         if is_handled(tx):

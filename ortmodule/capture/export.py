@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
@@ -43,6 +43,7 @@ class Exported:
     layouts: GradientLayouts
     changeable: set[str]  # the inputs and outputs that eager's backward does not read
     views_have_gradients: bool
+    work: int  # the multiplications of its matrix products and their like, at the sizes of this call
 
 
 def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], eager_rng: bool) -> Exported:
@@ -58,7 +59,7 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
         tracer = Tracer(Recorder(symbols, eager_rng))
         fakes = [node.meta["example_value"] for node in placeholders]
         fakes = [fake_like(x) if isinstance(x, Tensor) else x for x in fakes]
-        labels = [names.get(id(x)) or _name_from_source(node) for x, node in zip(inputs, placeholders)]
+        labels = [names.get(id(x)) or _name_from_source(node, x) for x, node in zip(inputs, placeholders)]
         positions = _add_inputs(tracer, symbols, fakes, inputs, labels)
         sources = {tracer.alias_of(fakes[i]): i for i in positions if isinstance(fakes[i], Tensor)}
         input_orders = [tracer.alias_of(fakes[i]).order if isinstance(fakes[i], Tensor) else None for i in positions]
@@ -86,7 +87,9 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
         graph.outputs.append(tracer.recorder.g.Identity(view, like=view))
         graph.outputs[-1].name = f"output-{len(graph.outputs) - 1}"
     have_gradients = not differentiable.isdisjoint(views)
-    return Exported(graph, trainable, outputs.orders, boundary, input_orders, layouts, changeable, have_gradients)
+    return Exported(
+        graph, trainable, outputs.orders, boundary, input_orders, layouts, changeable, have_gradients, tracer.work
+    )
 
 
 def _changeable(module: fx.GraphModule, graph: ir.Graph, boundary: Boundary, results: Sequence[Any]) -> set[str]:
@@ -127,8 +130,9 @@ def _add_inputs(
     return positions
 
 
-def _name_from_source(placeholder: fx.Node) -> str:
-    return re.sub(r"^[LlGg]_|_+$", "", placeholder.name) or "input"
+def _name_from_source(placeholder: fx.Node, x: Any) -> str:
+    name = re.sub(r"^[LlGg]_|_+$", "", placeholder.name) or "input"
+    return PARAMETER_PREFIX * isinstance(x, nn.Parameter) + name
 
 
 def _autocast_state() -> list[Any]:

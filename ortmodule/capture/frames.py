@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ from torch.nn.modules import module as nn_module
 
 from ortmodule.capture import interrupts, rewinding
 from ortmodule.capture.audit import Audit, under_a_mode
-from ortmodule.capture.conversion import Converter, Outcome, WholeConverter, compiling
+from ortmodule.capture.conversion import Answer, Converter, Outcome, WholeConverter, compiling
 from ortmodule.capture.passes import Passes
 from ortmodule.capture.private import optional, private
 from ortmodule.fallback import Cause, is_ours
@@ -64,6 +64,8 @@ class Client(Protocol):
     def capturing(self) -> contextlib.AbstractContextManager[Any]: ...
     def note_graph_break(self, cause: Cause) -> None: ...
     def note_fallback(self, cause: Cause) -> None: ...
+    def note_eager_work(self, work: Mapping[str, int]) -> None: ...
+    def has_gaps(self) -> bool: ...
 
 
 def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -110,6 +112,22 @@ class FrontEnd:
             result, known = result
             check_names(result, outputs, known)
         return result
+
+    def reads_parameters(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """Whether `function` computes with a parameter before its first graph break. It does not run."""
+
+        def callback(frame: Any, cache_entry: Any, frame_state: Any) -> None:
+            with compiling(), Audit.paused():
+                answer = self._callbacks[False].converter.reads_parameters(frame, cache_entry, Hooks(), frame_state)
+            rewinding.ignore_next_rewind(frame.f_code, sys._getframe(1))
+            raise Answer(answer)
+
+        try:
+            return self._under(callback, self._own(_call, Answer), (function, args, kwargs), {})
+        except Answer as answer:
+            return answer.args[0]
+        finally:
+            rewinding.hand_back()
 
     def guards(self) -> list[Any]:
         return [found for callback in self._callbacks.values() for _, found in callback.converter.compiled]
@@ -176,7 +194,7 @@ class _Callback:
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         interrupts.raise_if_lost()
         verdict = self._decide(frame, cache_entry, frame_state)
-        rewinding.ignore_next_rewind(sys._getframe(1))
+        rewinding.ignore_next_rewind(frame.f_code, sys._getframe(1))
         return verdict
 
     def _decide(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
@@ -201,7 +219,7 @@ class _Callback:
                 verdict = Verdict(apply_to_code=False)
             else:
                 verdict = self._compile(frame, cache_entry, Hooks(), frame_state)
-        if code in self.call.unsettled:
+        if code in self.call.unsettled or (self.call.compiled and self.client.has_gaps()):
             self.call.audit.start()
         return verdict
 
@@ -232,7 +250,8 @@ class _Callback:
     def settle(self, retry: bool) -> None:
         """The call has succeeded. An uncompiled frame that only called others is a graph break, not a fallback."""
         self.call.compiled.clear()
-        computing = self.call.audit.stop()
+        computing, work = self.call.audit.stop()
+        self.client.note_eager_work(work)
         while self.call.unsettled:
             code = self.call.unsettled.pop(0)
             cause, is_fallback = self._eager.get(code, (None, False))

@@ -126,6 +126,12 @@ class _Probe:
     def guards(self) -> str:
         return "".join(map(str, self._front_end.guards()))
 
+    def has_gaps(self) -> bool:
+        return False
+
+    def note_eager_work(self, work: Any) -> None:
+        pass
+
     def close(self) -> None:
         self._front_end.release()
 

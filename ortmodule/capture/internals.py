@@ -1,7 +1,10 @@
 """The private torch APIs that the rest of the package needs, under plain names."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,7 +32,12 @@ is_dispatched = private("torch._C._dispatch_has_kernel")
 backward_retains_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 # Neither `grad` nor `backward(inputs=...)` started it.
 backward_is_complete = private("torch.autograd._is_checkpoint_valid")
+count_autograd_nodes = private("torch._C._autograd._get_sequence_nr")  # that this thread has made
+backward_id = private("torch._C._current_graph_task_id")
 
+_run_backward = private("torch.autograd.graph._engine_run_backward")
+_frame_callback = private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
+_allows_tangents = private("torch._C._is_fwd_grad_enabled")
 _flatten_with_paths = private("torch.utils._pytree.tree_flatten_with_path")
 _saved_tensor_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 _is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
@@ -52,6 +60,58 @@ def checkpoint_pack_hook() -> Any:
 def is_observed() -> bool:
     """Whether the user would see work that is done now: by hooks on saved tensors, or in a profile."""
     return _saved_tensor_hooks(False) is not None or is_profiling()
+
+
+def is_training() -> bool:
+    """Gradients are on, or this is an autograd.Function's forward, which a reentrant checkpoint repeats with them."""
+    return torch.is_grad_enabled() or not (_allows_tangents() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    return backward_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    return is_in_backward() or not torch.is_grad_enabled() or _saved_tensor_hooks(False) is not None
+
+
+is_being_captured = _frame_callback  # true in the frames between the graphs of a call
+
+
+def backward_caller() -> FrameType | None:
+    """The frame that started the innermost backward pass in progress. For a GPU, it is another thread's."""
+    stacks = [traceback.walk_stack(top) for top in (sys._getframe(), *sys._current_frames().values())]
+    return next((frame for stack in stacks for frame, _ in stack if frame.f_code is _run_backward.__code__), None)
+
+
+def backward_nodes(caller: FrameType) -> set[Any]:
+    roots = caller.f_locals[caller.f_code.co_varnames[0]]
+    pending, found = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return found
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def result_shape(node: Any) -> Sequence[int]:
+    return node._input_metadata[0].shape
+
+
+def is_custom_node(node: Any) -> bool:
+    return hasattr(node, "_forward_cls")
+
+
+def is_our_node(node: Any) -> bool:
+    return is_custom_node(node) and node._forward_cls.__module__.startswith("ortmodule.")
+
+
+def has_gradient_since(number: int, x: Any) -> bool:
+    return isinstance(x, Tensor) and x.grad_fn is not None and node_number(x.grad_fn) >= number
 
 
 def has_visible_gradient(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -64,9 +64,11 @@ def _set_state_unless_dynamo(state: Any) -> None:
         hand_back()
 
 
-def ignore_next_rewind(caller: FrameType) -> None:
-    _returning[threading.get_ident()] = id(caller), caller.f_lasti
-    _take_over()
+def ignore_next_rewind(code: CodeType, caller: FrameType) -> None:
+    """The callback for `code`, which `caller` calls, is about to return."""
+    if code is not _set_state_unless_dynamo.__code__:  # that call is the user's own
+        _returning[threading.get_ident()] = id(caller), caller.f_lasti
+        _take_over()
 
 
 def hand_back() -> None:

@@ -68,15 +68,15 @@ class Symbols:
         return text if is_computable(text) else None
 
 
-def _hint(size: Any) -> int:
-    hint = size if isinstance(size, int) else size.node.hint
-    return 2 if hint is None else hint
+def hint(size: Any) -> int:
+    known = size if isinstance(size, int) else size.node.hint
+    return 2 if known is None else known
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the slowest to the fastest. Broadcast axes and those of size one keep their places."""
-    strides = [_hint(stride) for stride in tensor.stride()]
-    movable = [axis for axis, size in enumerate(tensor.shape) if _hint(size) > 1 and strides[axis]]
+    strides = [hint(stride) for stride in tensor.stride()]
+    movable = [axis for axis, size in enumerate(tensor.shape) if hint(size) > 1 and strides[axis]]
     ranked = iter(sorted(movable, key=lambda axis: -strides[axis]))
     return [next(ranked) if axis in movable else axis for axis in range(tensor.dim())]
 
@@ -84,16 +84,16 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 def is_dense(tensor: torch.Tensor) -> bool:
     expected = 1
     for axis in reversed(memory_order(tensor)):
-        if _hint(tensor.shape[axis]) > 1 and _hint(tensor.stride(axis)) != expected:
+        if hint(tensor.shape[axis]) > 1 and hint(tensor.stride(axis)) != expected:
             return False
-        expected *= _hint(tensor.shape[axis])
+        expected *= hint(tensor.shape[axis])
     return True
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two elements may have one address, as after `expand` or `unfold`."""
     extent = 1
-    for stride, size in sorted(zip(map(_hint, tensor.stride()), map(_hint, tensor.shape))):
+    for stride, size in sorted(zip(map(hint, tensor.stride()), map(hint, tensor.shape))):
         if size > 1 and stride < extent:
             return True
         extent += stride * (size - 1)

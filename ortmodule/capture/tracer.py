@@ -16,6 +16,7 @@ from ortmodule.capture.aliases import Alias, View
 from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import is_dense, memory_order, overlaps_itself
+from ortmodule.capture.work import matrix_work
 from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
 
@@ -34,6 +35,7 @@ class Tracer(TorchDispatchMode):
         self.recorder = recorder
         self.required_grad_mode: bool | None = None
         self.has_writes = False
+        self.work = 0  # multiplications in matrix products and their like
         self.hidden_writes = 0  # through `.data`, which autograd does not notice
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # the tensor is held so that its id stays its own
 
@@ -77,6 +79,7 @@ class Tracer(TorchDispatchMode):
             self._change_view(op, args[0], values)
         else:
             self._record(op, arguments, values, result)
+            self.work += matrix_work(op, arguments, result)
         return result
 
     def _record(self, op: Any, arguments: list[Any], values: list[Any], result: Any) -> None:

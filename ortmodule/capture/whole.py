@@ -31,6 +31,7 @@ ConstantSource = private("torch._dynamo.source.ConstantSource", EXPORT)
 FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", EXPORT)
 DataDependentOutputException = private("torch._subclasses.fake_tensor.DataDependentOutputException", EXPORT)
 DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutputShapeException", EXPORT)
+set_mkldnn = private("torch._C._set_mkldnn_enabled", EXPORT)  # the public switch can be frozen
 
 _READS_DATA = (
     symbolic_shapes.GuardOnDataDependentSymNode,
@@ -163,8 +164,8 @@ def _as_for_export() -> Iterator[None]:
             stack.enter_context(mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        stack.callback(set_mkldnn, torch.backends.mkldnn.enabled)
+        set_mkldnn(False)
         yield
 
 

@@ -1,11 +1,12 @@
 """Why a graph ends, in the user's terms and with a cure."""
 
+import dataclasses
 import linecache
 import re
 import traceback
 from collections.abc import Sequence
 
-from ortmodule.fallback import Cause, is_users
+from ortmodule.fallback import Cause, ORTModuleONNXModelException, Uncapturable, is_users
 
 _APART = "move it out of the model, or into a small function of its own"
 
@@ -59,3 +60,11 @@ def cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, defau
             is_vague = reason and cure == _APART and line
             return Cause(f"{reason}: `{line}`" if is_vague else reason or title, place, cure=cure)
     return Cause(title, place, cure=_APART)
+
+
+def cause_of_failure(error: Exception, place: str) -> Cause:
+    """For an exception of the package's own, while it makes a graph or its plan."""
+    if isinstance(error, Uncapturable | NotImplementedError):
+        return dataclasses.replace(cause_of(str(error), None, place), error=ORTModuleONNXModelException)
+    reason = f"ortmodule failed on this graph, with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return Cause(reason, place, ORTModuleONNXModelException, "please report it, with ORTMODULE_LOG_LEVEL=VERBOSE")

@@ -1,6 +1,8 @@
 """A graph that can run in parts. A part, or range, is what leads from some named values to some others."""
 
+import itertools
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +36,10 @@ class Plan:
         self.values = {name_of(v): v for v in [*graph.inputs, *(v for node in graph for v in node.outputs)]}
         self.yield_position = next((i for i, n in enumerate(self.nodes) if operator_of(n) == YIELD), len(self.nodes))
         self.programs: list[Program] = []
+        self.seconds = 0.0  # spent on making ranges, and on their first runs, which build and choose kernels
         self.saved: list[Saved] | None = None  # what the first call kept for backward
         self.profile: Profile | None = None  # while a step is being timed
+        self.on_failure: Callable[[Exception], None] | None = None  # of `lower`; the range then runs as it is
         self._ranges: dict[Any, Range] = {}
         self._lock = threading.RLock()
 
@@ -59,7 +63,9 @@ class Plan:
         key = feeds, fetches, tuple(absent), repr(owned), tuple(donated), with_effects
         with self._lock:
             if key not in self._ranges:
+                start = time.perf_counter()
                 self._ranges[key] = self._compile(name, feeds, fetches, absent, owned or {}, donated, with_effects)
+                self.seconds += time.perf_counter() - start
             return self._ranges[key]
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
@@ -89,16 +95,24 @@ class Plan:
             if value not in fed and (value.is_graph_input() or operator_of(value.producer()) == YIELD):
                 raise KeyError(f"{value.name!r} is needed, and is neither fed nor live")
 
-        graph = extract(name, nodes, inputs, outputs)
-        for value in graph.inputs:
-            value.meta["donated"] = value.name in donated
-        if absent:
-            missing = _drop_absent(graph, {value for value in graph.inputs if value.name in absent})
-            feeds = [name for name in feeds if name not in absent]
-            fetches = [name for name, is_missing in zip(fetches, missing) if not is_missing]
-        if self.lower:
-            self.lower(graph)
-        self.programs.append(emit(graph, feeds, fetches, owned, fast=self.lower is not None, is_forward=with_effects))
+        def make(lower: Callable[[ir.Graph], None] | None) -> Program:
+            graph = extract(name, nodes, inputs, outputs)
+            for value in graph.inputs:
+                value.meta["donated"] = value.name in donated
+            missing = _drop_absent(graph, {v for v in graph.inputs if v.name in absent}) if absent else []
+            given = [name for name in feeds if name not in absent]
+            wanted = [name for name, is_missing in itertools.zip_longest(fetches, missing) if not is_missing]
+            if lower:
+                lower(graph)
+            return emit(graph, given, wanted, owned, fast=self.lower is not None, is_forward=with_effects)
+
+        try:
+            self.programs.append(make(self.lower))
+        except Exception as error:
+            if self.on_failure is None:
+                raise
+            self.on_failure(error)  # in backward, it is too late for eager
+            self.programs.append(make(None))
         return Range(self.programs[-1], positions[-1] + 1 if positions else 0)
 
 
@@ -157,8 +171,10 @@ class PartialGraphExecutionState:
         run = watched(program, profile) if profile or internals.is_profiling() else program.run
         with internals.without_autocast():
             if program.kernels is None:
+                start = time.perf_counter()
                 with internals.unobserved(), choice.recording() as used:
                     run(self.values, self.plan.stop)
+                self.plan.seconds += time.perf_counter() - start
                 program.kernels = used
             else:
                 run(self.values, self.plan.stop)

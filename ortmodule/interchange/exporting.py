@@ -15,6 +15,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor, nn
 
 from graph_transformers.inference import OPSET
+from ortmodule.calls import named_arguments
 from ortmodule.capture import internals
 from ortmodule.capture.whole import Whole, capture_whole, restored
 from ortmodule.fallback import Cause, Uncapturable
@@ -25,7 +26,6 @@ from ortmodule.interchange.importing import OnnxModule
 from ortmodule.interchange.standard_forms import translations_for_export
 from ortmodule.lowering import drop_markers
 from ortmodule.saving import IR_VERSION
-from ortmodule.session import named_arguments
 from ortmodule.wrapper import unwrap
 
 MAX_INLINE_BYTES = 2**31 - 2**27  # of weights; protobuf's limit is 2 GB, and the nodes need room too

@@ -33,6 +33,10 @@ _INPUTS = [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON, Wants.TENSOR]
 _GRADIENT_INPUTS = [Wants.TENSOR] * 3 + [Wants.PYTHON] + [Wants.TENSOR] * _OPERANDS
 
 
+def has_logits(node: ir.Node) -> bool:
+    return node.inputs[_LOGITS] is not None
+
+
 def _options(node: ir.Node, logits: ir.Value | None) -> Options:
     given = {name: value for name, value in attributes_of(node).items() if name != "of"}
     return Options(**given, has_logits=logits is not None)

@@ -59,7 +59,9 @@ def test_a_signal_in_any_function_on_the_way_to_the_graph_reaches_the_caller(num
                 break
     finally:
         signal.signal(number, before)
-    assert f"{__file__}:__getattribute__" in callers, "no guard of Dynamo's was interrupted"
+    assert any(name.endswith((":__getattribute__", ":guard")) for name in callers), (
+        "no guard of Dynamo's was interrupted"
+    )
     torch.testing.assert_close(net(x, options), net.module(x, options))
     assert len(explain(net).graphs) == graphs
 

@@ -71,7 +71,7 @@ def test_info_level_logs_each_compilation(caplog):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_long_first_call_shows_progress_on_a_terminal_only(monkeypatch, is_terminal):
+def test_long_first_call_shows_progress(monkeypatch, is_terminal):
     class Screen(io.StringIO):
         def isatty(self):
             return is_terminal
@@ -86,4 +86,5 @@ def test_long_first_call_shows_progress_on_a_terminal_only(monkeypatch, is_termi
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(progress.Progress, "close", close_after_a_look)
     ORTModule(Mlp())(torch.randn(4, 6))
-    assert ("ortmodule: Mlp: " in screen.getvalue()) == is_terminal
+    shown = screen.getvalue()
+    assert "ortmodule: Mlp: " in shown and ("\r" in shown, shown.count("\n")) == (is_terminal, not is_terminal)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import ortmodule
 from ortmodule import ORTModule, explain
-from parity import assert_parity, randn, train_step
+from parity import assert_parity, heavy_nodes, randn, train_step
 from small_models import Mlp, Program
 
 CALLS = 0
@@ -102,15 +102,6 @@ def clean_loop_after_a_break(m, x):
     return m.body(x)
 
 
-def heavy_nodes(y):
-    pending, found = [x.grad_fn for x in torch.utils._pytree.tree_leaves(y) if isinstance(x, torch.Tensor)], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return [node.name() for node in found if node.name().startswith(("Mm", "Addmm", "Mv"))]
-
-
 FORWARDS = [routed, dropped, until_small, under_flags, with_cleanup, carried, comprehended, closed_over]
 
 
@@ -155,7 +146,8 @@ def test_a_call_that_needs_no_split_keeps_its_whole_graph():
     net, x = ORTModule(Talking()), randn(5, 6)
     for talks in (False, True):
         net(x, talks)
-    assert not any(node and node.name() == "BackwardBackward" for node, _ in net(x, False).grad_fn.next_functions)
+    y = net(x, False)
+    assert not any(node and node.name() == "BackwardBackward" for node, _ in y.grad_fn.next_functions)
 
 
 def test_an_error_names_the_users_line():
