@@ -19,7 +19,7 @@ from ortmodule.capture import internals
 from ortmodule.capture.export import export
 from ortmodule.capture.frames import FrontEnd
 from ortmodule.capture.health import health, warn_once
-from ortmodule.capture.interpreter import first_line_of
+from ortmodule.capture.interpreter import first_line_of, has_tensors
 from ortmodule.capture.saved_tensors import FailsInBackward
 from ortmodule.capture.wording import cause_of_failure
 from ortmodule.coverage import Coverage
@@ -126,6 +126,8 @@ class Session:
         call, start = self._current.call, time.perf_counter()
         if (call or is_pass) and (refusal := self._health.refusal(module)):
             raise Untrusted(refusal)
+        if not has_tensors(module):
+            return module.forward
         try:
             self._show("exporting to ONNX")
             eager_rng = self.settings.eager_rng or is_pass  # the other pass may draw the same numbers again, in eager

@@ -6,13 +6,13 @@ It also finds out whether a function that Dynamo gave up on computes on tensors 
 import collections
 import contextlib
 import sys
-import types
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ortmodule.capture.corrections import QUANTIZATION
 from ortmodule.capture.private import private
 from ortmodule.capture.work import matrix_work
 from ortmodule.fallback import is_ours, is_users
@@ -22,7 +22,7 @@ _get_current_dispatch_mode = private("torch.utils._python_dispatch._get_current_
 count_modes = private("torch._C._len_torch_dispatch_stack")
 
 _TORCH = str(Path(torch.__file__).parent)
-_DYNAMO = str(Path(_TORCH, "_dynamo"))
+_CAPTURED = (str(Path(_TORCH, "_dynamo")), QUANTIZATION)
 
 
 def under_a_mode() -> bool:
@@ -34,11 +34,12 @@ class Audit(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, uncompiled: Container[types.CodeType]) -> None:
+    def __init__(self, uncompiled: Container[int]) -> None:
+        """Code is known by its id, since what Dynamo generates may have no hash."""
         super().__init__()
         self._uncompiled = uncompiled
         self._started = False
-        self._computing: set[types.CodeType] = set()
+        self._computing: set[int] = set()
         self._work: collections.Counter[str] = collections.Counter()
 
     @classmethod
@@ -51,11 +52,11 @@ class Audit(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame: Any = sys._getframe(1)
-        while frame and frame.f_code not in self._uncompiled and _is_library(frame.f_code.co_filename):
+        while frame and id(frame.f_code) not in self._uncompiled and _is_library(frame.f_code.co_filename):
             frame = frame.f_back
         result = op(*args, **(kwargs or {}))
         if frame and isinstance(result, torch.Tensor | tuple) and not getattr(op, "is_view", False):
-            self._computing.add(frame.f_code)
+            self._computing.add(id(frame.f_code))
         if frame and not is_ours(frame.f_code.co_filename) and (work := matrix_work(op, args, result)):
             while frame.f_back and not is_users(frame.f_code.co_filename):
                 frame = frame.f_back
@@ -67,7 +68,7 @@ class Audit(TorchDispatchMode):
             self._started = True
             self.__enter__()
 
-    def stop(self) -> tuple[set[types.CodeType], Mapping[str, int]]:
+    def stop(self) -> tuple[set[int], Mapping[str, int]]:
         """The functions that computed, and the matrix work of each line."""
         if _get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)
@@ -90,4 +91,4 @@ class Audit(TorchDispatchMode):
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith(_TORCH) and not file.startswith(_DYNAMO)
+    return file.startswith(_TORCH) and not file.startswith(_CAPTURED)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ortmodule.capture import internals
-from ortmodule.capture.corrections import corrected_dynamo, end_graph
+from ortmodule.capture.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.capture.private import private
 from ortmodule.capture.rewinding import without_rewinding
 from ortmodule.capture.splitting import Splitter
@@ -91,13 +91,21 @@ class Answer(BaseException):
 
 
 class _Question:
-    """Follows a trace up to the first operator that combines a parameter with other data."""
+    """Follows a trace up to the first operator that combines a parameter with other data, in the caller's mode."""
+
+    def __init__(self) -> None:
+        self._needs_gradients = torch.is_grad_enabled()
+        self._visits: collections.Counter[Any] = collections.Counter()
 
     def before_call(self, site: Any, target: Any, arguments: Any) -> None:
         nodes = [x.node for x in internals.leaves(arguments) if isinstance(x, torch.fx.Proxy)]
         kinds = {_is_of_parameters(node) for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)}
         if len(kinds) == 2 and not str(getattr(target, "__name__", target)).endswith(("_", "setitem")):
-            raise Answer(True)
+            if torch.is_grad_enabled() or not self._needs_gradients:
+                raise Answer(True)
+            self._visits.update(filter(_is_of_parameters, nodes))
+            if max(self._visits.values()) > 2:  # the method generates, which could take long to trace
+                raise Answer(False)
 
     def before_break(self, *_: Any) -> None:
         raise Answer(False)
@@ -206,7 +214,9 @@ class Converter:
         self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))
 
     def allows_driver(self, code: types.CodeType) -> bool:
-        return "split_functions" in self._corrections and is_users(code.co_filename)
+        return "split_functions" in self._corrections and (
+            is_users(file := code.co_filename) or file.startswith(QUANTIZATION)
+        )
 
     def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> types.CodeType | None:
         code = self._code

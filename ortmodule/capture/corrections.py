@@ -10,18 +10,21 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn, Protocol
 from unittest import mock
 
 import torch
 from torch import nn
 
+from ortmodule.capture import growing
 from ortmodule.capture.handlers import is_handled, note_context
 from ortmodule.capture.private import optional, private
-from ortmodule.fallback import is_users
+from ortmodule.fallback import is_ours, is_users
 
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
 MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
+QUANTIZATION = str(Path(torch.__file__).parent / "ao")
 
 unimplemented = private("torch._dynamo.exc.unimplemented")
 install_guard = private("torch._dynamo.guards.install_guard")
@@ -65,6 +68,7 @@ CORRECTIONS = {
     "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
     "chunked_loops": Correction("a loop over chunks is compiled again for each length", NOTHING),
     "written_products": Correction("a product that is written into a slice ends the graph", NOTHING),
+    "quantization": Correction("quantisation-aware training is not captured", NOTHING),
     "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
     "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
@@ -303,7 +307,7 @@ def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
         end_graph("forward uses a deque of bounded length")
     if isinstance(value, collections.OrderedDict) and len(value) > 1:
         install_guard(builder.source.make_guard(_guard_order))
-    return original(builder, value)
+    return growing.wrap(builder, value) or original(builder, value)
 
 
 def _guard_order(builder: Any, guard: Any) -> None:
@@ -316,9 +320,23 @@ def _guard_order(builder: Any, guard: Any) -> None:
 
 @corrects("containers", "symbolic_convert.InstructionTranslatorBase._load_attr")
 def _load_attribute(original: Any, tx: Any, *args: Any) -> Any:
-    if tx.current_instruction.argval == "move_to_end":
+    name, owner = tx.current_instruction.argval, tx.stack[-1]
+    if name == "move_to_end":
         end_graph("an OrderedDict is reordered")
-    return original(tx, *args)
+    if not isinstance(name, str) or not (found := growing.load_append(tx, owner, name) or _from_class(tx, owner, name)):
+        return original(tx, *args)
+    tx.stack[-1] = found
+
+
+def _from_class(tx: Any, owner: Any, name: str) -> Any:
+    """Dynamo does not call a descriptor that is read from its class, such as a wrapper's `forward`."""
+    if isinstance(owner := owner.realize(), variables.UserDefinedClassVariable) and owner.source:
+        member = inspect.getattr_static(owner.value, name, None)
+        if inspect.isfunction(getattr(type(member), "__get__", None)) and is_ours(inspect.getfile(type(member))):
+            return variables.VariableTracker.build(
+                tx, getattr(owner.value, name), source.AttrSource(owner.source, name)
+            )
+    return None
 
 
 @corrects("python_random", "variables.UserDefinedObjectVariable.is_supported_random")
@@ -326,6 +344,11 @@ def _load_attribute(original: Any, tx: Any, *args: Any) -> Any:
 def _never(*_: Any) -> bool:
     """Python's generators are to run for real: Dynamo would keep the draws that it made while tracing."""
     return False
+
+
+@corrects("quantization", "trace_rules.is_torch_inline_allowed")
+def _may_inline(original: Any, file: str) -> bool:
+    return file.startswith(QUANTIZATION) or original(file)
 
 
 @corrects("log_messages", "variables.misc.DebuggingVariable.call_function")

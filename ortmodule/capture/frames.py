@@ -16,7 +16,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -25,6 +25,7 @@ from torch.nn.modules import module as nn_module
 from ortmodule.capture import interrupts, rewinding
 from ortmodule.capture.audit import Audit, under_a_mode
 from ortmodule.capture.conversion import Answer, Converter, Outcome, WholeConverter, compiling
+from ortmodule.capture.corrections import QUANTIZATION
 from ortmodule.capture.passes import Passes
 from ortmodule.capture.private import optional, private
 from ortmodule.fallback import Cause, is_ours
@@ -170,14 +171,26 @@ def _under(own_region: int, callback: Any, entry: Any, args: Any, kwargs: Any) -
             _set_region(region)
 
 
+def _is_a_layer_of_torch(code: types.CodeType) -> bool:
+    """Dynamo would not start in one."""
+    file = code.co_filename
+    return file.startswith(QUANTIZATION) or (code.co_name.startswith(_FORWARDS) and file.startswith(_TORCH_MODULES))
+
+
 def _release(cleanups: list[Callable[[], None]]) -> None:
     """Cache entries hang on code objects, where the garbage collector cannot see them."""
     while cleanups:
         cleanups.pop()()
 
 
+class _Uncompiled(NamedTuple):
+    code: types.CodeType
+    cause: Cause | None
+    is_fallback: bool
+
+
 class _Call(threading.local):
-    def __init__(self, uncompiled: Container[types.CodeType]) -> None:
+    def __init__(self, uncompiled: Container[int]) -> None:
         self.unsettled: list[types.CodeType] = []  # the functions that first ran uncompiled in this call
         self.compiled: list[types.CodeType] = []
         self.audit = Audit(uncompiled)
@@ -186,7 +199,7 @@ class _Call(threading.local):
 class _Callback:
     def __init__(self, client: Client, converter: Converter, passes: Passes) -> None:
         self.client, self.converter, self._passes = client, converter, passes
-        self._eager: dict[types.CodeType, tuple[Cause | None, bool]] = {}  # why, and whether that is a fallback
+        self._eager: dict[int, _Uncompiled] = {}  # by the id of the code
         self.call = _Call(self._eager)
         self._compilations: collections.Counter[int] = collections.Counter()  # by the id of the code
         self._filter = CatchErrorsWrapper(self._compile, Hooks())
@@ -199,10 +212,9 @@ class _Callback:
 
     def _decide(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code = frame.f_code
-        if code in self._eager:
-            cause, is_fallback = self._eager[code]
-            if cause and is_fallback:
-                self.client.note_fallback(cause)
+        if known := self._eager.get(id(code)):
+            if known.cause and known.is_fallback:
+                self.client.note_fallback(known.cause)
             return Verdict(apply_to_code=False)
         if is_ours(code.co_filename) and code not in (_call.__code__, _call_for.__code__):
             return Verdict(Strategy(SKIP, SKIP))
@@ -213,7 +225,7 @@ class _Callback:
         if issubclass(type(first), FunctionCtx | torch.optim.Optimizer) or code.co_filename.startswith(_AFTER_FORWARD):
             return Verdict(Strategy(SKIP, SKIP), apply_to_code=False)
         with compiling(), self.call.audit.paused():
-            if not (code.co_name.startswith(_FORWARDS) and code.co_filename.startswith(_TORCH_MODULES)):
+            if not _is_a_layer_of_torch(code):
                 verdict = self._filter(frame, cache_entry, frame_state)
             elif under_a_mode():
                 verdict = Verdict(apply_to_code=False)
@@ -235,7 +247,7 @@ class _Callback:
             self._compilations[id(code)] += 1
             self.call.compiled.append(code)
             return outcome.verdict
-        self._eager[code] = outcome.failure, outcome.is_fallback
+        self._eager[id(code)] = _Uncompiled(code, outcome.failure, outcome.is_fallback)
         if outcome.failure:
             self.call.unsettled.append(code)
         return Verdict(apply_to_code=False)
@@ -243,7 +255,7 @@ class _Callback:
     def forget_failures(self) -> None:
         self.call.audit.stop()
         while self.call.unsettled:
-            self._eager.pop(self.call.unsettled.pop(), None)
+            self._eager.pop(id(self.call.unsettled.pop()), None)
         while self.call.compiled:
             self._compilations[id(self.call.compiled.pop())] -= 1
 
@@ -254,13 +266,13 @@ class _Callback:
         self.client.note_eager_work(work)
         while self.call.unsettled:
             code = self.call.unsettled.pop(0)
-            cause, is_fallback = self._eager.get(code, (None, False))
+            _, cause, is_fallback = self._eager.get(id(code), (code, None, False))
             if cause is None:  # another thread has forgotten it
                 continue
             if not is_fallback and not code.co_flags & inspect.CO_GENERATOR:
                 self.client.note_graph_break(cause)
-            if is_fallback or code in computing:
+            if is_fallback or id(code) in computing:
                 self.client.note_fallback(cause)
-                self._eager[code] = cause, True
+                self._eager[id(code)] = _Uncompiled(code, cause, True)
                 if retry:
-                    del self._eager[code]
+                    del self._eager[id(code)]

@@ -223,6 +223,14 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
         torch.set_autocast_cache_enabled(cache)
 
 
+def has_tensors(module: fx.GraphModule) -> bool:
+    """Whether it makes any. One that does not only computes with Python's numbers, or switches a mode."""
+    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+    return any(
+        isinstance(x, Tensor) for node in calls for x in internals.leaves(node.meta.get("example_value"))
+    ) or any(node.meta.get("example_value") is None and node.all_input_nodes for node in calls)
+
+
 def first_line_of(module: fx.GraphModule) -> str:
     return next(filter(None, map(_users_line, module.graph.nodes)), "")
 

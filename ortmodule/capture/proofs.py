@@ -168,6 +168,14 @@ def split_functions(captured: Captured) -> bool:
     return run(_ones(1)).tolist() == [[-1, -1]] and "sub" in run.operators
 
 
+def quantization(captured: Captured) -> bool:
+    from torch.ao.quantization import QuantStub
+
+    run = captured(lambda stub, x: stub(x).sin())
+    run(QuantStub(), _ones())
+    return run.operators == ["sin"] and not run.causes
+
+
 def log_messages(captured: Captured) -> bool:
     logger, sent = logging.Logger("proof"), list[Any]()
     logger.addFilter(lambda record: sent.append(record) or False)  # type: ignore[func-returns-value]

@@ -86,6 +86,9 @@ class Tracer(TorchDispatchMode):
         recorder = self.recorder
         written = internals.written_arguments(op, arguments)
         changed = [x for position in written for x in internals.leaves(arguments[position]) if x is not None]
+        is_empty = any(isinstance(x.numel(), int) and x.shape == (0,) for x in changed)
+        if is_empty and not op._schema.name.endswith("_"):  # as an observer's ranges are at first
+            raise NotImplementedError("an operator writes to an empty tensor, which it may resize")
         given = [x for x in internals.leaves(arguments) if isinstance(x, Tensor)]
         returned = [x for x in internals.leaves(result) if x is not None]
         results = [x for x in returned if isinstance(x, Tensor) and not any(x is y for y in given)]

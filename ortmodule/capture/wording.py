@@ -27,6 +27,7 @@ _KINDS = [
         "a result's size depends on a tensor's values",
         "keep the size and use a mask, as with torch.where",
     ),
+    (r"reorder a debugging function", "an object is logged, or added to a list", "use a tensor, a number or a string"),
     (r"\bprint\b", "print is called", "use logging, which does not end a graph"),
     (r"(?i)\b_?random\b", "Python draws a random number", "draw it with torch, or pass it in"),
     (r"\bbackward\(\)|Tensor\.backward", "backward is called", "call it after the captured code has returned"),
@@ -53,7 +54,7 @@ def cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, defau
     frame = next((frame for frame in reversed(stack or ()) if is_users(frame.filename)), None)
     place = f"{frame.filename}:{frame.lineno}" if frame else default_place
     title, _, rest = message.strip().partition("\n")
-    explanation = " ".join(re.findall(r"Explanation: (.*)", rest))
+    explanation = "".join(re.findall(r"Explanation: (.*)", rest)[:1])
     for pattern, reason, cure in _KINDS:
         if re.search(pattern, f"{title} {explanation}"):
             line = linecache.getline(frame.filename, frame.lineno or 0).strip() if frame else ""

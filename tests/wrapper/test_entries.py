@@ -37,7 +37,7 @@ class Autoencoder(nn.Module):
         return loss
 
     def log(self, value):
-        self.logged.append(float(value.detach() * 2))
+        self.logged.append(value.detach() * 2)
 
     def penalty(self):
         return (self.decoder.T @ self.decoder).square().sum()

@@ -163,6 +163,42 @@ def test_container_changed_in_forward(wrap, name):
     assert_parity(wrap, Program(forward), run)
 
 
+def recording(m, x):
+    y = m.body(x)
+    m.history.append(y.detach().sum())
+    m.history.append({"mean": y.mean().item()})
+    return y
+
+
+def test_a_list_that_grows_with_each_step_is_compiled_for_once(wrap, monkeypatch):
+    monkeypatch.setattr("ortmodule.capture.frames.MAX_COMPILATIONS", 3)
+
+    def run(net):
+        net.history = []
+        for _ in range(6):
+            yield train_step(net, randn(4, 6)), net.history[-2], len(net.history), list(net.history[-1])
+
+    assert_parity(wrap, Program(recording), run)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: (m.history.append(x), m.body(sum(m.history)))[1],
+        lambda m, x: (m.history.append(x), m.body(sum(m.alias)))[1],
+        lambda m, x: (len(m.alias), m.history.append(x), m.body(sum(m.alias)))[2],
+        lambda m, x: (m.history.append(x), setattr(m, "history", []), m.body(x))[2],
+    ],
+)
+def test_a_list_is_read_after_it_has_grown(wrap, forward):
+    def run(net):
+        net.history = net.alias = []
+        for _ in range(3):
+            yield train_step(net, randn(4, 6)), list(net.history), list(net.alias)
+
+    assert_parity(wrap, Program(forward), run)
+
+
 def closures():
     found, total = [], 0
 
