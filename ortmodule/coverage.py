@@ -31,6 +31,7 @@ class Coverage:
         self.in_eager: collections.Counter[str] = collections.Counter()  # during calls, by the user's line
         self.missed: collections.Counter[str] = collections.Counter()  # in the last watched step, by weight
         self.missed_at = ""  # the line that called backward
+        self.plans: list[Any] = []
         self.joins_another = False  # the graph of an outer wrapper or function has the weights
         # The autograd nodes that each recent call made, while steps are watched.
         self.calls: collections.deque[range] | None = collections.deque(maxlen=4096)
@@ -83,7 +84,8 @@ class Coverage:
         # A reentrant checkpoint has a backward pass of its own.
         if (backward := internals.backward_id()) != self._backward and (caller := internals.backward_caller()):
             self._backward, self.missed_at = backward, users_line(traceback.extract_stack(caller))
-            for node in internals.backward_nodes(caller):
+            # A replay for second derivatives leaves torch's own nodes, which are not the user's.
+            for node in () if any(plan.is_replayed for plan in self.plans) else internals.backward_nodes(caller):
                 self._count(node)
 
     def _count(self, node: Any) -> None:

@@ -19,6 +19,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ortmodule.calls import eager
 from ortmodule.capture import internals
+from ortmodule.capture.health import health
 from ortmodule.capture.opaque import driver
 from ortmodule.session import Session
 
@@ -33,6 +34,7 @@ _their_codes: dict[int, types.CodeType] = {}
 class Entries:
     def __init__(self, module: nn.Module, session: Session) -> None:
         self.module, self.session, self.rhythm = module, session, _Rhythm()
+        self._works = health().can_capture  # else torch may lack what is used here
         self._captured: set[str] = set()
         self._looks: collections.Counter[str] = collections.Counter()
         _wrapped[id(module)] = module
@@ -47,9 +49,14 @@ class Entries:
 
     def refresh(self) -> None:
         """Find the submodules and weights, which libraries go on adding."""
-        with contextlib.suppress(AttributeError):  # a copy that refers to its wrapper is still being filled
-            self.session.record.coverage.watch(self.module)
-            self._place_doors()
+        if self._works:
+            with contextlib.suppress(AttributeError):  # a copy that refers to its wrapper is still being filled
+                self.session.record.coverage.watch(self.module)
+                self._place_doors()
+
+    def note_forward_without_gradients(self) -> None:
+        if self._works:
+            self.rhythm.is_between_steps("forward")
 
     def _place_doors(self) -> None:
         pending, seen = [self.module], set()
@@ -64,7 +71,7 @@ class Entries:
                         vars(child)[_DOOR] = _Door(self, child)
 
     def manages(self, name: str) -> bool:
-        return self._looks[name] >= LOOKS and name not in self._captured
+        return not self._works or (self._looks[name] >= LOOKS and name not in self._captured)
 
     def call_method(self, name: str, method: types.MethodType, args: Any, kwargs: Any) -> Any:
         if eager.everything or not (internals.is_training() or self.rhythm.is_between_steps(name)):
@@ -131,9 +138,10 @@ class _Door:
         if torch.compiler.is_dynamo_compiling():
             return self._module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
         caller, entries = sys._getframe(1), self.entries()
-        module: Any = caller.f_locals["self"]  # a shallow copy shares its original's door
+        module = caller.f_locals["self"]
+        is_own = module is self._module()  # a shallow copy shares its original's door
         is_decided = _inside.eager_submodule or eager.everything or internals.is_being_captured()
-        if is_decided or entries is None or module is not self._module():
+        if is_decided or entries is None or not is_own:
             self._captures &= not internals.is_training()
             return module._call_impl(*args, **kwargs)
         if self._opens(entries, module, caller):

@@ -45,7 +45,7 @@ class Forward:
                     check_names(result, outputs, known)
                 return result
             if not torch.is_grad_enabled():
-                self._ortmodule_entries.rhythm.is_between_steps("forward")
+                self._ortmodule_entries.note_forward_without_gradients()
             # A parametrization of the wrapper itself puts its properties on the wrapper's class alone.
             own = "parametrizations" in inner._modules and "forward" not in vars(inner)
             target = types.MethodType(type(inner).forward, self) if own else inner.forward
@@ -116,7 +116,7 @@ class Method:
             return getattr(self.original, self.name)
         if torch.compiler.is_dynamo_compiling():
             return functools.partial(self.function, wrapper)
-        manages = wrapper._ortmodule_entries.manages(self.name)
+        manages = self.name not in _SPECIAL and wrapper._ortmodule_entries.manages(self.name)
         return types.MethodType(getattr(self.original, self.name) if manages else self.function, wrapper)
 
 

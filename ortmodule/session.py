@@ -149,6 +149,7 @@ class Session:
 
         boundary, trains, work = exported.boundary, isinstance(step, TrainingStep), exported.work
         coverage, place = self.record.coverage, first_line_of(module)
+        coverage.plans.append(step.plan)
         step.plan.seconds = 0.0  # so far, it is part of capturing
         step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), place)
 

@@ -169,10 +169,10 @@ def split_functions(captured: Captured) -> bool:
 
 
 def quantization(captured: Captured) -> bool:
-    from torch.ao.quantization import QuantStub
+    from torch.ao.quantization.utils import is_per_tensor
 
-    run = captured(lambda stub, x: stub(x).sin())
-    run(QuantStub(), _ones())
+    run = captured(lambda x: is_per_tensor(torch.per_tensor_affine) and x.sin())
+    run(_ones())
     return run.operators == ["sin"] and not run.causes
 
 
@@ -210,6 +210,7 @@ def release(captured: Captured) -> bool:
     def shared(x: Tensor) -> Tensor:
         return x.sin().nonzero()
 
+    shared.__code__ = shared.__code__.replace()  # with no entries from before
     run = captured(lambda x: shared(x))
     run(_ones())
     run.close()

@@ -38,6 +38,7 @@ class Plan:
         self.programs: list[Program] = []
         self.seconds = 0.0  # spent on making ranges, and on their first runs, which build and choose kernels
         self.saved: list[Saved] | None = None  # what the first call kept for backward
+        self.is_replayed = False  # for a gradient that is differentiated again
         self.profile: Profile | None = None  # while a step is being timed
         self.on_failure: Callable[[Exception], None] | None = None  # of `lower`; the range then runs as it is
         self._ranges: dict[Any, Range] = {}

@@ -194,6 +194,7 @@ class _StageRunner:
         if call.checkpointed and (stage.saved or stage.recordings):
             values.update(call.checkpointed.take(stage))
         if replays:
+            self.plan.is_replayed = True
             plan = call.replay.plan
             values.update(call.values({name: values[name] for name in (*stage.saved, *stage.recordings)}))
         for name in self._watches:
