@@ -50,7 +50,8 @@ class Context:
 
 
 _READ_ONLY = ("needs_input_grad", "saved_tensors")
-_NOT_IMITATED = set(dir(BackwardCFunction)).difference(_READ_ONLY, filter(lambda name: name[0] != "_", vars(Context)))
+_IMITATED = {*_READ_ONLY, *(name for name in vars(Context) if not name.startswith("_"))}
+_NOT_IMITATED = set(dir(BackwardCFunction)) - _IMITATED
 
 
 class Passes:

@@ -41,9 +41,8 @@ def bypass_writes(graph: ir.Graph) -> None:
                 write = write._replace(before=earlier.before)
             node.replace_input_with(0, write.before)
     for node in graph:
-        if node.outputs and len(parts := _tiles(whole := node.outputs[0])) > 1:
-            axis = _write_of(whole).window.axis  # type: ignore[union-attr]
-            joined = Builder(graph, before=node).Concat(*parts, axis=axis, like=whole)
+        if node.outputs and (write := _write_of(whole := node.outputs[0])) and len(parts := _tiles(write)) > 1:
+            joined = Builder(graph, before=node).Concat(*parts, axis=write.window.axis, like=whole)
             whole.replace_all_uses_with(joined, replace_graph_outputs=True)
     remove_dead_nodes(graph)
 
@@ -57,12 +56,11 @@ def _read(node: ir.Node, window: _Window) -> None:
         result.replace_all_uses_with(write.part)
 
 
-def _tiles(whole: ir.Value) -> list[ir.Value]:
-    """The parts that were written into `whole` from its start to its end, if that leaves nothing else in it."""
+def _tiles(last: _Write) -> list[ir.Value]:
+    """The parts that were written into a buffer from its start to its end, if that leaves nothing else in it."""
     parts: list[ir.Value] = []
-    if not (write := _write_of(whole)):
-        return parts
-    axis, end = write.window.axis, shape_of(whole)[write.window.axis]
+    write: _Write | None = last
+    axis, end = last.window.axis, shape_of(last.before)[last.window.axis]
     while write and isinstance(length := write.window.length, int) and isinstance(end, int):
         if write.window != (axis, end - length, length):
             break
