@@ -69,3 +69,14 @@ def test_row_maximum_and_column_tests_share_a_kernel():
 
     labels = torch.cat([randint(50, 9), torch.tensor([-(2**40), 2**24 + 3, 2**62])])
     assert {"lt", "eq", "reduce_amax"}.isdisjoint(kernels(function, labels))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_product_with_out_is_never_autocast(autocast):
+    def function(x, weight):
+        out = x.new_zeros(12, 12)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            torch.mm(x, weight.detach().t(), out=out)
+        return out @ weight
+
+    assert kernels(function, randn(12, 40)).count("multiply") == 2 - autocast
