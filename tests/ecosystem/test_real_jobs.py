@@ -4,6 +4,7 @@ Dropout is off. The jobs use SGD, because Adam hides a wrongly scaled gradient.
 """
 
 import copy
+import itertools
 import tempfile
 import types
 
@@ -22,24 +23,8 @@ from coverage_probe import assert_covered, assert_covered_parity, heavy_nodes, i
 from parity import randint, randn
 
 STEPS = 5
-WORDS = [
-    "<pad>",
-    "<eos>",
-    "<unk>",
-    "the",
-    "a",
-    "cat",
-    "dog",
-    "bird",
-    "sees",
-    "likes",
-    "chases",
-    "red",
-    "small",
-    "old",
-    "runs",
-    "sleeps",
-]
+VOCABULARY = "<pad> <eos> <unk> the a cat dog bird sees likes chases red small old runs sleeps"
+WORDS = VOCABULARY.split()
 TINY = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 
 
@@ -59,7 +44,7 @@ def training(loss_of, lr=0.05):
 
 
 def mlp(*widths):
-    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.Tanh())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 
