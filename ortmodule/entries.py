@@ -21,9 +21,11 @@ from ortmodule.calls import eager
 from ortmodule.capture import internals
 from ortmodule.capture.health import health
 from ortmodule.capture.opaque import driver
+from ortmodule.fallback import Cause
 from ortmodule.session import Session
 
 LOOKS = 3  # a method that has computed nothing in so many calls only manages the model
+RESTLESS = 5  # a method that compiles in so many calls in a row is given up
 REPEATS = 4  # more calls than this between two backward passes are generation or evaluation
 
 _DOOR = "_compiled_call_impl"  # what torch calls in place of a module's `forward` and hooks. Copies leave it out.
@@ -36,6 +38,8 @@ class Entries:
         self.module, self.session, self.rhythm = module, session, _Rhythm()
         self._works = health().can_capture  # else torch may lack what is used here
         self._captured: set[str] = set()
+        self._pinned: set[str] = set()  # methods that a checkpoint has called
+        self._streaks: collections.Counter[str] = collections.Counter()  # calls in a row that compiled
         self._looks: collections.Counter[str] = collections.Counter()
         _wrapped[id(module)] = module
         for kind in type(module).__mro__:
@@ -65,32 +69,68 @@ class Entries:
                 if child not in seen and not (_is_wrapped(child) or isinstance(child, torch.jit.ScriptModule)):
                     seen.add(child)
                     pending.append(child)
-                    door = vars(child).get(_DOOR)
-                    is_free = door is None or (isinstance(door, _Door) and door.entries() is not self)
-                    if is_free and next(nn.Module.parameters(child), None) is not None:
-                        vars(child)[_DOOR] = _Door(self, child)
+                    if vars(child).get(_DOOR) is None and next(nn.Module.parameters(child), None) is not None:
+                        vars(child)[_DOOR] = _Door(child)
+                    if isinstance(door := vars(child).get(_DOOR), _Door):
+                        door.add_owner(self)
 
     def manages(self, name: str) -> bool:
         return not self._works or (self._looks[name] >= LOOKS and name not in self._captured)
 
+    def wants(self, entry: Any, module: nn.Module) -> bool:
+        """Whether a call belongs to training."""
+        return internals.is_training() or _may_drop(module) or self.rhythm.is_between_steps(entry)
+
     def call_method(self, name: str, method: types.MethodType, args: Any, kwargs: Any) -> Any:
-        if eager.everything or not (internals.is_training() or self.rhythm.is_between_steps(name)):
+        if eager.everything or not self.wants(name, self.module):
             return method(*args, **kwargs)
         if name not in self._captured and not self._looks[name]:
             # A trace that stops at the first parameter tells without running anything.
             has_tensors = any(isinstance(x, Tensor) for x in internals.leaves((args, kwargs)))
             if has_tensors and self.session.reads_parameters(method, args, kwargs):
                 self._captured.add(name)
-        if name in self._captured:
-            return self.session.run(self.module, method, args, kwargs)
+        if internals.may_be_recomputed():
+            self._pinned.add(name)
+        return (self._capture if name in self._captured else self._watch)(name, method, args, kwargs)
+
+    def _capture(self, name: str, method: types.MethodType, args: Any, kwargs: Any) -> Any:
+        before = self.session.record.capture_seconds
+        result = self.session.run(self.module, method, args, kwargs)
+        self._streaks[name] = self._streaks[name] + 1 if self.session.record.capture_seconds > before else 0
+        if self._streaks[name] >= RESTLESS and self._may_reroute(name):
+            self._captured.discard(name)
+            self._looks[name], code = LOOKS, inspect.unwrap(method).__code__
+            reason = f"{name} reads Python values that change with each call, so only its submodules are captured"
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+            self.session.note_graph_break(Cause(reason, place, cure="pass them as tensors"))
+        return result
+
+    def _watch(self, name: str, method: types.MethodType, args: Any, kwargs: Any) -> Any:
         self._looks[name] += 1
         start = internals.count_autograd_nodes()
         result = method(*args, **kwargs)
-        # Under a checkpoint, the second run must be like the first.
-        may_change = internals.count_autograd_nodes() > start and not internals.may_be_recomputed()
-        if may_change and any(internals.has_gradient_since(start, x) for x in internals.leaves(result)):
+        leaves = internals.leaves(result) if internals.count_autograd_nodes() > start else []
+        if any(internals.has_gradient_since(start, x) for x in leaves) and self._may_reroute(name):
             self._captured.add(name)
         return result
+
+    def _may_reroute(self, name: str) -> bool:
+        """A call that is repeated must go as it first went, to save the same tensors and draw the same masks."""
+        return name not in self._pinned and not _may_drop(self.module)
+
+
+def _may_drop(module: nn.Module) -> bool:
+    """Whether dropout may be on. Its masks differ from eager's, so a pass without gradients must then go the way of one
+    with them, which may be about to repeat it from the same random state.
+    """
+    for part in module.modules() if module.training else ():
+        rates = [rate for name, rate in vars(part).items() if "drop" in name and isinstance(rate, float)]
+        rates += [part.p] if isinstance(part, nn.Dropout) else []
+        code = getattr(type(part).forward, "__code__", None)
+        has_children = any("drop" in name for name in part._modules)
+        if part.training and (any(rates) or (not rates and not has_children and code and "dropout" in code.co_names)):
+            return True
+    return False
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -126,40 +166,51 @@ _inside = _Inside()
 class _Door:
     """Stands before a submodule, which the wrapper and the module share. So it is the caller that decides."""
 
-    def __init__(self, entries: Entries, module: nn.Module) -> None:
-        self.entries, self._module = weakref.ref(entries), weakref.ref(module)
-        self._captures = False  # as in the last pass with gradients, which a checkpoint may be repeating
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._owners: list[weakref.ref[Entries]] = []  # wrappers can share a submodule; the newest takes its calls
+        self._route: bool | None = None  # whether checkpoints capture it, until their backward has come
+        self._was_repeated = False
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+    def add_owner(self, entries: Entries) -> None:
+        if weakref.ref(entries) not in self._owners:
+            self._owners = [*(owner for owner in self._owners if owner()), weakref.ref(entries)]
+
+    def _owner(self) -> Entries | None:
+        return next(filter(None, (owner() for owner in reversed(self._owners))), None)
 
     @driver
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
-        caller, entries = sys._getframe(1), self.entries()
+        caller = sys._getframe(1)
         module = caller.f_locals["self"]
         is_own = module is self._module()  # a shallow copy shares its original's door
-        is_decided = _inside.eager_submodule or eager.everything or internals.is_being_captured()
-        if is_decided or entries is None or not is_own:
-            self._captures &= not internals.is_training()
+        if not is_own or eager.everything or internals.is_being_captured():
             return module._call_impl(*args, **kwargs)
-        if self._opens(entries, module, caller):
+        if (entries := self._owner()) and self._opens(entries, module, caller):
             return entries.session.run(entries.module, module._call_impl, args, kwargs)
+        before = _inside.eager_submodule
         try:
             _inside.eager_submodule = True
             return module._call_impl(*args, **kwargs)
         finally:
-            _inside.eager_submodule = False
+            _inside.eager_submodule = before
 
     def _opens(self, entries: Entries, module: nn.Module, caller: types.FrameType) -> bool:
         if internals.is_in_backward():
-            return self._captures
-        may_open = not (isinstance(module, LazyModuleMixin) or internals.active_transform() or _in_eager(caller))
-        if not internals.is_training():
-            return may_open and entries.rhythm.is_between_steps(id(self))
-        self._captures = may_open
-        return may_open
+            self._was_repeated = True
+            return bool(self._route)
+        is_shut = _inside.eager_submodule or isinstance(module, LazyModuleMixin) or internals.active_transform()
+        opens = not (is_shut or _in_eager(caller)) and entries.wants(id(self), module)
+        if not internals.may_be_recomputed():
+            return opens
+        if self._route is None or self._was_repeated:
+            self._route, self._was_repeated = opens, False
+        return self._route
 
 
 def _in_eager(frame: types.FrameType | None) -> bool:

@@ -36,4 +36,4 @@ def advice(coverage: Coverage, fallbacks: Sequence[Cause], breaks: Sequence[Caus
 
 def _distance(place: str, other: str) -> tuple[bool, int]:
     (file, _, line), (other_file, _, other_line) = place.rpartition(":"), other.rpartition(":")
-    return file != other_file, abs(int(line or 0) - int(other_line or 0))
+    return file != other_file, abs(int(line) - int(other_line)) if line.isdigit() and other_line.isdigit() else 0

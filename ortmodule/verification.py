@@ -19,6 +19,7 @@ from ortmodule.copying import independent_copy
 from ortmodule.entries import in_eager
 from ortmodule.executor.profiling import now
 from ortmodule.fallback import is_ours
+from ortmodule.graph.values import ONNX_DTYPES
 from ortmodule.wrapper import ORTModule, reconfigure, session_of, unwrap
 
 # Of a tensor's largest magnitude, by the coarsest dtype of the step.
@@ -92,6 +93,9 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
 
     dtypes = [x.dtype for x in expected.values() if isinstance(x, Tensor)]
     dtypes += [torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    plans = session_of(wrapper).record.plans  # which know of an autocast inside the model
+    kinds = {value.dtype for _, plan in plans for value in plan.values.values()}
+    dtypes += [dtype for dtype in _TOLERANCES if ONNX_DTYPES[dtype] in kinds and dtype.itemsize == 2]
     tolerance = max((_TOLERANCES.get(dtype, 1e-3 * dtype.is_complex) for dtype in dtypes), default=0.0)
     # A gradient that is zero in exact arithmetic holds rounding noise from the others.
     noise = 1e-2 * max((_magnitude(x) for name, x in expected.items() if name.startswith("gradient")), default=0.0)
@@ -99,8 +103,9 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
         floor = noise if name.startswith("gradient") else 0.0
         if detail := _difference(found.get(name), expected.get(name), tolerance, floor):
             return result(name, detail)
-    if not (record := session_of(wrapper).record).plans:
-        return result("capture", str(next(iter(record.fallbacks), "the call computes nothing with tensors")))
+    if not plans:
+        reason = next(iter(session_of(wrapper).record.fallbacks), "the call computes nothing with tensors")
+        return result("capture", str(reason))
     return result()
 
 
@@ -114,6 +119,8 @@ def _copy_of(subject: Any, **settings: Any) -> tuple[nn.Module, Callable[..., An
     reconfigure(twin, None, settings)
     if subject is model:
         return twin, twin
+    if subject == model.forward:
+        return twin, twin.forward
     method = inspect.unwrap(subject.__func__, stop=lambda function: not is_ours(function.__code__.co_filename))
     return twin, lambda *args, **kwargs: session_of(twin).run(
         unwrap(twin), types.MethodType(method, twin), args, kwargs

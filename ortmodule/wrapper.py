@@ -75,6 +75,10 @@ class ORTModule(nn.Module):
             if isinstance(value, nn.Module) and not torch.compiler.is_dynamo_compiling():
                 self._ortmodule_entries.refresh()
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        self._ortmodule_entries.refresh()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         subclass = () if self._ortmodule_base is ORTModule else (self._ortmodule_base,)
         arguments = self._ortmodule_inner, *self._ortmodule_arguments, *subclass

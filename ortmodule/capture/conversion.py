@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 import sys
 import traceback
@@ -29,6 +30,7 @@ converter_for = private("torch._dynamo.convert_frame.convert_frame_assert")
 has_tensor_in_frame = private("torch._dynamo.convert_frame.has_tensor_in_frame")
 BackendFailed = private("torch._dynamo.exc.BackendCompilerFailed")
 Unsupported = private("torch._dynamo.exc.Unsupported")
+InternalError = private("torch._dynamo.exc.InternalTorchDynamoError")
 Guards = private("torch._dynamo.guards.GuardManagerWrapper")
 GuardedCode = private("torch._dynamo.types.GuardedCode")
 verdict_for = private("torch._dynamo.types.wrap_guarded_code")
@@ -36,6 +38,7 @@ CompileId = private("torch._guards.CompileId")
 pgo = private("torch._dynamo.pgo")
 break_reasons = private("torch._dynamo.utils.graph_break_reasons")
 
+_KNOWN = "the function that is called has a graph break"
 _SETTINGS = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
@@ -110,6 +113,9 @@ class _Question:
     def before_break(self, *_: Any) -> None:
         raise Answer(False)
 
+    def before_inlining(self, line: int, code: types.CodeType) -> None:
+        pass
+
     on_guards = before_break
 
 
@@ -119,6 +125,30 @@ def _is_of_parameters(node: torch.fx.Node) -> bool:
     return any(map(_is_of_parameters, node.all_input_nodes[:1]))
 
 
+class _Trail:
+    """The calls that led to the latest graph break.
+
+    Each function on the way is compiled in turn, and would trace everything before the break again to find it.
+    """
+
+    def __init__(self) -> None:
+        self.stack: Sequence[traceback.FrameSummary] = ()
+
+    def cause_of(self, message: str, stack: Sequence[traceback.FrameSummary], place: str) -> Cause:
+        if not message.startswith(_KNOWN):
+            self.stack, self._cause = stack or (), cause_of(message, stack, place)
+        return self._cause
+
+    def through(self, code: types.CodeType) -> list[traceback.FrameSummary]:
+        lines = {line for _, _, line in code.co_lines()}
+        here = code.co_filename, code.co_name
+        return [frame for frame in self.stack[1:] if (frame.filename, frame.name) == here and frame.lineno in lines]
+
+    def leads(self, file: str, line: int, callee: types.CodeType) -> bool:
+        steps = ((a.filename, a.lineno, b.filename, b.name) for a, b in itertools.pairwise(self.stack))
+        return (file, line, callee.co_filename, callee.co_name) in steps
+
+
 class Converter:
     def __init__(self, client: Any, corrections: Collection[str], cleanups: list[Callable[[], None]]) -> None:
         self._client, self._corrections, self._cleanups = client, corrections, cleanups
@@ -126,11 +156,14 @@ class Converter:
         self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
         self._convert = converter_for(self._compile_graph, one_graph=False)
         self._splitter = Splitter()
+        self.trail = _Trail()
         self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
 
     def convert(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Outcome:
         code = self._code = frame.f_code
         here, seen = _place_of(code), len(break_reasons)
+        if (known := self.trail.through(code)) and (driver := self._driver(known, can_resume=True)):
+            return Outcome(self._verdict_for(driver))
         try:
             state = self._private_state(self._dynamic_sizes)
             with self._client.capturing(), state, without_rewinding(), _older_objects_frozen():
@@ -150,7 +183,7 @@ class Converter:
             return Outcome(failure=skipped if has_tensor_in_frame(frame) else None)
         if verdict.guarded_code is not None:
             self.compiled.append((code, verdict.guarded_code.guard_manager))
-        return Outcome(verdict, [cause_of(found.reason, found.user_stack, here) for found in reasons])
+        return Outcome(verdict, [self.trail.cause_of(found.reason, found.user_stack, here) for found in reasons])
 
     def reads_parameters(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any) -> bool:
         question, seen = _Question(), len(break_reasons)
@@ -171,11 +204,11 @@ class Converter:
 
     def _after_failure(self, error: Exception, here: str) -> Outcome:
         stack = getattr(error, "real_stack", None) or []
-        cause = cause_of(str(error), stack, here)
+        cause = self.trail.cause_of(str(error), stack, here)
         if "_fully_shard" in f"{error}{stack}":
             # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
             return Outcome(breaks=[Cause("FSDP's hooks run between graphs", cause.place)])
-        if not isinstance(error, Unsupported):
+        if not isinstance(error, Unsupported | InternalError):
             return Outcome(failure=cause, is_fallback=True)
         raises = str(error).startswith("Observed exception")  # which says more about this call than about the code
         if not raises and (driver := self._driver(stack, can_resume=False)):
@@ -205,7 +238,12 @@ class Converter:
         if site in self._refused:
             end_graph(self._refused[site])
 
+    def before_inlining(self, line: int, code: types.CodeType) -> None:
+        if self.trail.leads(self._code.co_filename, line, code):
+            end_graph(_KNOWN)
+
     def before_break(self, reason: Any) -> None:
+        self.trail.cause_of(reason.reason, reason.user_stack, _place_of(self._code))
         leaves_rest_to_eager = reason.reason in ("step_unsupported", "comprehension_graph_break")
         if driver := self._driver(reason.user_stack, can_resume=not leaves_rest_to_eager):
             raise _Split(driver)

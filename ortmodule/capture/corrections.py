@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from ortmodule.fallback import is_ours, is_users
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
 MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
 QUANTIZATION = str(Path(torch.__file__).parent / "ao")
+_RANDOM = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial")
 
 unimplemented = private("torch._dynamo.exc.unimplemented")
 install_guard = private("torch._dynamo.guards.install_guard")
@@ -40,6 +42,7 @@ class Trace(Protocol):
     """What the corrections tell and ask of the front end, while it traces one frame."""
 
     def before_call(self, site: Any, target: Any, arguments: Any) -> None: ...
+    def before_inlining(self, line: int, code: types.CodeType) -> None: ...
     def before_break(self, reason: Any) -> None: ...
     def on_guards(self, manager: Any) -> None: ...
 
@@ -59,6 +62,7 @@ CORRECTIONS = {
     "custom_functions": Correction("a graph with an autograd.Function is not captured", "autograd_function_apply"),
     "checkpoints": Correction("a graph with a checkpoint is not captured", "tag_activation_checkpoint"),
     "integer_arithmetic": Correction("a graph that rounds a size is not captured", "_*round_*"),
+    "numpy_scalars": Correction("a graph that computes with NumPy is not captured", "wrapped_.*|.*numpy.*"),
     "changed_names": Correction(_ALL, None),
     "containers": Correction(_ALL, None),
     "closures": Correction(_ALL, None),
@@ -68,6 +72,7 @@ CORRECTIONS = {
     "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
     "chunked_loops": Correction("a loop over chunks is compiled again for each length", NOTHING),
     "written_products": Correction("a product that is written into a slice ends the graph", NOTHING),
+    "known_breaks": Correction("a model with a graph break takes longer to compile", NOTHING),
     "quantization": Correction("quantisation-aware training is not captured", NOTHING),
     "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
@@ -150,6 +155,13 @@ def _compile_subgraph(original: Any, output: Any, tx: Any, reason: Any, *args: A
     if reason.graph_break:
         _trace.before_break(reason)
     return original(output, tx, reason, *args, **kwargs)
+
+
+@corrects("known_breaks", "symbolic_convert.InstructionTranslator.inline_user_function_return")
+def _inline(original: Any, tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(function, variables.UserFunctionVariable):
+        _trace.before_inlining(tx.lineno, function.get_code())
+    return original(tx, function, *args, **kwargs)
 
 
 @corrects("release", "guards.CheckFunctionManager.__init__")
@@ -249,6 +261,20 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) 
     return original(builtin, tx, args, kwargs)
 
 
+@corrects("numpy_scalars", "variables.BuiltinVariable._handle_insert_op_in_graph")
+def _operate(original: Any, operator: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """To eager a NumPy scalar is a number. Dynamo makes it a tensor, whose dtype then counts for the result's."""
+    kinds = [type(each.realize()) for each in args]
+    if set(kinds) == {variables.TensorVariable, variables.NumpyNdarrayVariable} and len(args) == 2:
+        at = kinds.index(variables.NumpyNdarrayVariable)
+        number, x = (args[index].as_proxy().node.meta["example_value"] for index in (at, 1 - at))
+        like = torch.result_type(x, 1.0 if number.is_floating_point() else 1)
+        if not (number.dim() or number.is_complex()) and torch.result_type(x, number) != like:
+            cast = tx.output.create_proxy("call_method", "to", (args[at].as_proxy(), like), {})
+            args = [variables.builder.wrap_fx_proxy(tx, cast) if index == at else args[index] for index in range(2)]
+    return original(operator, tx, args, kwargs)
+
+
 def _guard_absence(table: Any, name: str) -> None:
     guard = getattr(GuardBuilder, "DICT_NOT_CONTAINS", None)
     options = {} if guard else {"invert": True}
@@ -283,6 +309,9 @@ def _find_in_class(original: Any, variable: Any, *args: Any) -> Any:
 def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Libraries replace `forward` on a class. One of its instances is enough to watch that."""
     kind = type(module.value)
+    is_lazy = "_initialize_hook" in vars(module.value)  # its weights would be drawn now, before the graph's numbers
+    if is_lazy and any(_RANDOM.search(node.name) for node in tx.output.graph.nodes):
+        end_graph("a lazy module is initialised after a random draw")
     if module.source and isinstance(getattr(kind, "forward", None), types.FunctionType) and _once(tx, kind):
         forward = source.AttrSource(source.TypeSource(module.source), "forward")
         install_guard(forward.make_guard(GuardBuilder.CLOSURE_MATCH))

@@ -253,6 +253,7 @@ class _Callback:
         return Verdict(apply_to_code=False)
 
     def forget_failures(self) -> None:
+        self.converter.trail.stack = ()
         self.call.audit.stop()
         while self.call.unsettled:
             self._eager.pop(id(self.call.unsettled.pop()), None)
@@ -262,6 +263,7 @@ class _Callback:
     def settle(self, retry: bool) -> None:
         """The call has succeeded. An uncompiled frame that only called others is a graph break, not a fallback."""
         self.call.compiled.clear()
+        self.converter.trail.stack = ()
         computing, work = self.call.audit.stop()
         self.client.note_eager_work(work)
         while self.call.unsettled:

@@ -3,6 +3,7 @@
 So its `append` is called after the graph, as a logger is. If the list turns out to be read too, the trace starts again.
 """
 
+import functools
 import types
 from typing import Any
 
@@ -20,6 +21,7 @@ def load_append(tx: Any, owner: Any, name: str) -> Any:
     is_unread = name == "append" and type(owner) is Lazy and not owner.is_realized()
     if is_unread and _can_defer(tx, items := owner.peek_value()):
         install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
+        _keep_apart(tx, owner.source, is_deferred=True)
         return Deferred(items.append, source=AttrSource(owner.source, name))
     return None
 
@@ -33,8 +35,24 @@ def wrap(builder: Any, value: Any) -> Any:
     if type(value) is types.BuiltinMethodType and value.__name__ == "append" and _can_defer(tx, value.__self__):
         install_guard(AttrSource(source, "__self__").make_guard(GuardBuilder.TYPE_MATCH))
         install_guard(AttrSource(source, "__name__").make_guard(GuardBuilder.CONSTANT_MATCH))
+        _keep_apart(tx, AttrSource(source, "__self__"), is_deferred=True)
         return Deferred(value, source=source)
+    if type(value) is list:
+        _keep_apart(tx, source, is_deferred=False)
     return None
+
+
+def _keep_apart(tx: Any, source: Any, is_deferred: bool) -> None:
+    """In a later call, a list that is read must not be one whose `append` comes late."""
+    sources = vars(tx.output).setdefault("ortmodule_list_sources", {True: [], False: []})
+    sources[is_deferred].append(source)
+    for other in sources[not is_deferred]:
+        check = [f"{source.name} is not {other.name}"]
+        install_guard(source.make_guard(functools.partial(_guard_by, check)))
+
+
+def _guard_by(check: list[str], builder: Any, guard: Any) -> None:
+    builder.add_python_lambda_leaf_guard_to_root(check, check)
 
 
 def _can_defer(tx: Any, items: Any) -> bool:

@@ -72,7 +72,8 @@ def is_in_backward() -> bool:
 
 
 def may_be_recomputed() -> bool:
-    return is_in_backward() or not torch.is_grad_enabled() or _saved_tensor_hooks(False) is not None
+    """Whether this is either run of a checkpoint."""
+    return is_in_backward() or (checkpoint_pack_hook() is not None if torch.is_grad_enabled() else is_training())
 
 
 is_being_captured = _frame_callback  # true in the frames between the graphs of a call

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -87,6 +88,10 @@ def written_products(captured: Captured) -> bool:
     run, table = captured(lambda x, table: torch.mm(x, x, out=table[:, :2])), torch.zeros(2, 3)
     run(torch.ones(2, 2), table)
     return "copy_" in run.operators and table.tolist() == [[2, 2, 0]] * 2
+
+
+def numpy_scalars(captured: Captured) -> bool:
+    return captured(lambda x: x.sum() * np.exp(0.5))(_ones()).dtype == torch.float32
 
 
 def changed_names(captured: Captured) -> bool:
@@ -166,6 +171,21 @@ def split_functions(captured: Captured) -> bool:
 
     run = captured(loop)
     return run(_ones(1)).tolist() == [[-1, -1]] and "sub" in run.operators
+
+
+def known_breaks(captured: Captured) -> bool:
+    traces: list[None] = []
+    count = torch.compiler.assume_constant_result(lambda: traces.append(None))
+
+    def inner(x: Tensor) -> Tensor:
+        count()
+        return x.nonzero()
+
+    def middle(x: Tensor) -> Tensor:
+        return inner(x)
+
+    captured(lambda x: middle(x))(_ones())
+    return len(traces) == 3  # once from outside, and twice for its own graph
 
 
 def quantization(captured: Captured) -> bool:

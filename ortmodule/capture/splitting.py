@@ -30,7 +30,7 @@ _BLOCKS = (ast.For, ast.While, ast.With, ast.Try, ast.TryStar)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Compare, ast.UnaryOp)
-_FRAME_READERS = {"locals", "eval", "exec", "_getframe", "currentframe"}
+_FRAME_READERS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 
 
 class Splitter:

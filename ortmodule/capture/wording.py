@@ -28,12 +28,14 @@ _KINDS = [
         "keep the size and use a mask, as with torch.where",
     ),
     (r"reorder a debugging function", "an object is logged, or added to a list", "use a tensor, a number or a string"),
+    (r"requires_grad", "requires_grad is switched", "switch it before the call"),
+    (r"format code|[Ss]tring format", "a number is formatted", "format it outside, or pass it to a logger"),
     (r"\bprint\b", "print is called", "use logging, which does not end a graph"),
     (r"(?i)\b_?random\b", "Python draws a random number", "draw it with torch, or pass it in"),
     (r"\bbackward\(\)|Tensor\.backward", "backward is called", "call it after the captured code has returned"),
     (r"^autograd\.grad is called", None, "take the gradient outside, if you can"),
     (r"`except` may catch", None, "catch the error outside the model, or check for it with a tensor"),
-    (r"autograd\.Function", None, "write it with torch's own operators, if its gradient is the usual one"),
+    (r"autograd\.Function", None, "its passes are captured apart, where torch's own operators would join this graph"),
     (r"hook is registered", None, "register it on a result, after the call"),
     (r"compiler\.disable|_dynamo\.disable|graph_break\(\)", "a function opts out of capture", _APART),
     (r"[Gg]enerator", "a generator runs between graphs", "build a list instead"),
@@ -46,12 +48,17 @@ _KINDS = [
         "a function that cannot be traced is called",
         _APART,
     ),
-    (r"(?i)dynamo|Variable\b|graph break|step_unsupported|\btrac(e|ing)\b", "this Python cannot be captured", _APART),
+    (
+        r"(?i)dynamo|setattr|Variable\b|graph break|step_unsupported|\btrac(e|ing)\b",
+        "this Python cannot be captured",
+        _APART,
+    ),
 ]
 
 
 def cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, default_place: str) -> Cause:
-    frame = next((frame for frame in reversed(stack or ()) if is_users(frame.filename)), None)
+    frames = [frame for frame in reversed(stack or ()) if is_users(frame.filename)]
+    frame = min(frames, key=lambda frame: "-packages" in frame.filename, default=None)  # the user's before a library's
     place = f"{frame.filename}:{frame.lineno}" if frame else default_place
     title, _, rest = message.strip().partition("\n")
     explanation = "".join(re.findall(r"Explanation: (.*)", rest)[:1])

@@ -117,7 +117,9 @@ def test_a_copy_of_a_submodule_is_a_plain_one(duplicate):
 def test_a_submodule_that_is_added_later_is_captured():
     net = ORTModule(Autoencoder())
     net.head = nn.Linear(6, 2)
-    assert not heavy_nodes(net.head(randn(4, 6)))
+    net.add_module("other", nn.Linear(6, 2))
+    copy.copy(net)  # which shares them, and is dropped
+    assert not heavy_nodes([net.other(randn(4, 6)), net.head(randn(4, 6))])
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -138,6 +140,40 @@ def test_a_checkpoint_repeats_a_submodule_as_it_first_ran(reentrant, inside):
     y.sum().backward()
     torch.testing.assert_close(x.grad, 2.0 * (y != 0) @ net.block[0].weight.detach())
     assert bool(explain(net).graphs) != inside
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("also_checkpointed", [True, False])
+def test_a_submodule_called_both_ways_in_one_step_is_repeated_rightly(reentrant, also_checkpointed):
+    net, x = ORTModule(nn.Sequential(nn.Sequential(nn.Linear(6, 6), nn.Dropout()))), randn(40, 6).requires_grad_()
+    y = checkpoint(net[0], x, use_reentrant=reentrant)
+    other = checkpoint(net.module, x, use_reentrant=reentrant) if also_checkpointed else net.module(x)
+    (y + other).sum().backward()
+    torch.testing.assert_close(x.grad, (2.0 * (y != 0) + 2.0 * (other != 0)) @ net[0][0].weight.detach())
+
+
+@pytest.mark.parametrize("way", ["submodule", "two methods"])
+def test_a_pass_that_is_replayed_with_gradients_draws_the_same_masks(way):
+    """As a gradient cache does it."""
+    model = Autoencoder()
+    model.encoder.insert(1, nn.Dropout())
+    net, x = ORTModule(model), randn(4, 6)
+    for _ in range(2):
+        with torch.random.fork_rng(), torch.no_grad():
+            first = WAYS[way](net, x)
+        torch.testing.assert_close(WAYS[way](net, x).detach(), first)
+
+
+def test_a_method_that_keeps_compiling_is_left_to_its_submodules():
+    class Encoder(Mlp):
+        def encode(self, texts):
+            return self.body(torch.tensor([[float(len(text))] * 6 for text in texts]))
+
+    net, counts = ORTModule(Encoder()), []
+    for step in range(10):
+        assert not heavy_nodes(net.encode(["a" * step, "b"]))
+        counts.append(len(explain(net).graphs))
+    assert counts[-1] == counts[-4] and "pass them as tensors" in explain(net).graph_breaks[-1]
 
 
 @pytest.mark.parametrize("way", ["method", "submodule"])
@@ -236,7 +272,12 @@ def test_verify_runs_a_replaced_forward_on_its_own_copies(replace):
 
     net, x = ORTModule(Mlp()), randn(4, 6)
     replace(net)
-    assert verify(net, x) and not explain(net).graphs and all(p.grad is None for p in net.parameters())
+    assert (
+        verify(net, x)
+        and verify(net.forward, x)
+        and not explain(net).graphs
+        and all(p.grad is None for p in net.parameters())
+    )
     original, net.forward = net.forward, skewed
     assert verify(net, x).name == "output"
 

@@ -5,6 +5,7 @@ import contextlib
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import nn
 
 from ortmodule import ORTModule, explain
 from parity import assert_parity, randn, train_step
-from small_models import Mlp, Program
+from small_models import Mlp, Program, three_steps
 
 ARITHMETIC = {
     "round to tens": lambda n: round(n, -1),
@@ -197,6 +198,32 @@ def test_a_list_is_read_after_it_has_grown(wrap, forward):
             yield train_step(net, randn(4, 6)), list(net.history), list(net.alias)
 
     assert_parity(wrap, Program(forward), run)
+
+
+def test_a_list_that_is_added_to_becomes_the_one_that_is_read(wrap):
+    def run(net):
+        net.history, net.alias = [], []
+        yield train_step(net, randn(4, 6))
+        net.history = net.alias
+        yield train_step(net, randn(4, 6))
+
+    assert_parity(wrap, Program(lambda m, x: (m.history.append(x), m.body(x) * (1 + len(m.alias)))[1]), run)
+
+
+@pytest.mark.parametrize("combine", [lambda y, n: y.sum() * n, lambda y, n: n + y.sum(), lambda y, n: y / n])
+def test_a_numpy_scalar_leaves_the_dtype_alone(wrap, combine):
+    assert_parity(wrap, Program(lambda m, x: combine(m.body(x), np.exp(-0.5))), three_steps(4, 6))
+
+
+def test_a_lazy_module_draws_its_weights_in_eagers_turn():
+    def weight(wrap):
+        model = Program(lambda m, x: m.lazy(x + torch.rand(6)))
+        model.lazy = nn.LazyLinear(3)
+        torch.manual_seed(1)
+        wrap(model)(torch.ones(4, 6))
+        return model.lazy.weight
+
+    torch.testing.assert_close(weight(ORTModule), weight(lambda model: model))
 
 
 def closures():

@@ -62,6 +62,7 @@ BREAKS = {
     "branches on a tensor's value": lambda m, x: m.body(x) if x.sum() > 0 else m.body(-x),
     "reads a tensor's value": lambda m, x: m.body(x) * x.max().item(),
     "size depends on a tensor's values": lambda m, x: m.body(x[x[:, 0] > -9]),
+    "a number is formatted|reads a tensor's value": lambda m, x: (m.body(x), f"{x.max().item():.3f}"),
     "print is called": lambda m, x: print(end="") or m.body(x),
     "cannot be traced is called: `.*getpid": lambda m, x: m.body(x) * bool(__import__("os").getpid()),
 }
@@ -72,7 +73,7 @@ def test_a_graph_break_is_told_with_the_line_and_a_cure(words):
     net = ORTModule(Program(BREAKS[words]))
     net(randn(4, 6))
     told = explain(net).graph_breaks
-    assert re.search(rf"{words}.* \(at {re.escape(__file__)}:{BREAKS[words].__code__.co_firstlineno}\); \w", told[0])
+    assert re.search(rf"({words}).* \(at {re.escape(__file__)}:{BREAKS[words].__code__.co_firstlineno}\); \w", told[0])
     assert not re.search("Variable|generic_jump|[Dd]ynamo", "".join(told))
 
 
