@@ -15,6 +15,7 @@ import json
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -182,8 +183,26 @@ def set_tuning(enabled: bool) -> None:
     _tuning = enabled
 
 
+class _Steady(threading.local):
+    circumstances: Hashable = None
+
+
+_steady = _Steady()
+
+
+def run_steadily(program: Callable[..., None], *arguments: Any) -> None:
+    """For a program that changes no switch. Its products do not each ask again, which is a tenth of a small one."""
+    try:
+        _steady.circumstances = circumstances()
+        program(*arguments)
+    finally:
+        _steady.circumstances = None
+
+
 def circumstances() -> Hashable:
-    """Whatever a matrix product on the CPU depends on besides its arguments. Each product asks, so it must be quick."""
+    """Whatever a matrix product on the CPU depends on besides its arguments."""
+    if known := _steady.circumstances:
+        return known
     torch_mode = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     return torch_mode, _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _tuning, not _recordings
 

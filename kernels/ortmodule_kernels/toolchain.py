@@ -40,14 +40,14 @@ class Build:
 
     def __init__(self, source: str) -> None:
         self._outcome: ctypes.CDLL | str = "building was cut short"
-        self._running = threading.Lock()
+        self._is_done, self._running = False, threading.Lock()
         self._running.acquire()
         _thread.start_new_thread(self._run, (source,))
 
     def result(self) -> ctypes.CDLL:
-        with self._running:
-            outcome = self._outcome
-        if isinstance(outcome, str):
+        while not self._is_done:  # the lock only wakes a waiter, so one that is interrupted holds nobody up
+            self._running.acquire(timeout=0.05)
+        if isinstance(outcome := self._outcome, str):
             raise Unavailable(outcome)
         return outcome
 
@@ -57,6 +57,7 @@ class Build:
         except Exception as error:
             self._outcome = str(error) if isinstance(error, Unavailable) else f"building failed: {error}"
         finally:
+            self._is_done = True
             self._running.release()
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ortmodule.capture import internals
+from ortmodule.capture import internals, python_corrections  # noqa: F401 (importing registers them)
 from ortmodule.capture.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.capture.private import private
 from ortmodule.capture.rewinding import without_rewinding

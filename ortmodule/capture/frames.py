@@ -5,6 +5,7 @@ limits and record of dynamic sizes; it learns of each frame that stays uncompile
 only while a frame compiles.
 """
 
+import atexit
 import collections
 import contextlib
 import functools
@@ -52,6 +53,10 @@ _TORCH_MODULES = str(Path(nn_module.__file__).parent)
 _FORWARDS = ("forward", "torch_dynamo_resume_in_forward")
 # What a training step does besides computing a loss.
 _AFTER_FORWARD = (str(Path(torch.optim.__file__).parent), torch.autograd.graph.__file__)
+
+
+# What Dynamo does when compiled code dies fails, noisily, once Python has begun to shut down.
+atexit.register(optional("torch._dynamo.utils.CleanupManager.instance.refs.clear", list))
 
 
 class Client(Protocol):

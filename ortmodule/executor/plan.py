@@ -178,7 +178,7 @@ class PartialGraphExecutionState:
                 self.plan.seconds += time.perf_counter() - start
                 program.kernels = used
             else:
-                run(self.values, self.plan.stop)
+                choice.run_steadily(run, self.values, self.plan.stop)
         self.position = max(self.position, part.end)
 
     def run_to(self, fetches: Sequence[str], device: torch.device | str | None = None) -> list[Any]:
