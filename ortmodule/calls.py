@@ -28,10 +28,11 @@ def named_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> lis
 
 
 class Call:
-    __slots__ = ("args", "eager_work", "fallbacks", "function", "kwargs", "module", "progress")
+    __slots__ = ("args", "eager_work", "fallbacks", "function", "kwargs", "module", "outer", "progress")
 
     def __init__(self, module: nn.Module | None, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.module, self.function, self.args, self.kwargs = module, function, args, kwargs
+        self.outer: Call | None = None  # after a graph break, a call may enter its own wrapper again
         self.fallbacks: list[Cause] = []
         self.progress: Progress | None = None
         self.eager_work: Mapping[str, int] | None = None  # if the call was audited

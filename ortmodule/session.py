@@ -77,13 +77,14 @@ class Session:
         if eager.everything or not self._can_capture():
             return function(*args, **kwargs)
         current, coverage = self._current, self.record.coverage
-        outer, call = current.call, Call(module, function, args, kwargs)
+        call = Call(module, function, args, kwargs)
+        call.outer = current.call
         first_node = internals.count_autograd_nodes()
         try:
             current.call = call
             result = self._run(function, args, kwargs, outputs)
         finally:
-            current.call = outer
+            current.call = call.outer
             if call.progress:
                 call.progress.close()
         if coverage.calls is not None:
@@ -230,6 +231,8 @@ class Session:
 
     def _show(self, activity: str) -> None:
         call = self._current.call
+        while call and call.outer:
+            call = call.outer
         if call and self.settings.log_level <= LogLevel.WARNING:
             call.progress = call.progress or Progress(self.title)
             call.progress.activity = activity

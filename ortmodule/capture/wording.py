@@ -39,7 +39,11 @@ _KINDS = [
     (r"hook is registered", None, "register it on a result, after the call"),
     (r"compiler\.disable|_dynamo\.disable|graph_break\(\)", "a function opts out of capture", _APART),
     (r"[Gg]enerator", "a generator runs between graphs", "build a list instead"),
-    (r"[Cc]ontext manager", "a `with` block switches something that a graph cannot hold", "enter it outside the model"),
+    (
+        r"[Cc]ontext ?manager",
+        "a `with` block switches something that a graph cannot hold",
+        "enter it outside the model",
+    ),
     (r"^Observed exception", "an exception is raised, or a call cannot be followed", _APART),
     (r"(?i)sparse|nested ?tensor", "a sparse or nested tensor is used", "use a dense tensor, with indices or a mask"),
     (r"HigherOrderOperator|higher_order", "torch's control flow or a torch.func transform is used", _APART),
