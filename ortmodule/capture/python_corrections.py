@@ -21,6 +21,7 @@ source = private("torch._dynamo.source")
 current_frame = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
 guard_scope = private("torch._dynamo.guards._get_closure_vars", "containers")
 
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")  # in place too
 _RANDOM = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial")
 
 
@@ -53,10 +54,11 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) 
     return original(builtin, tx, args, kwargs)
 
 
-@corrects("numpy_scalars", "variables.BuiltinVariable._handle_insert_op_in_graph")
+@corrects("numpy_scalars", "variables.BuiltinVariable.call_function")
 def _operate(original: Any, operator: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """To eager a NumPy scalar is a number. Dynamo makes it a tensor, whose dtype then counts for the result's."""
-    kinds = [type(each.realize()) for each in args]
+    is_arithmetic = getattr(operator.fn, "__name__", "").removeprefix("i") in _ARITHMETIC
+    kinds = [type(each.realize()) for each in args] if is_arithmetic else []
     if set(kinds) == {variables.TensorVariable, variables.NumpyNdarrayVariable} and len(args) == 2:
         at = kinds.index(variables.NumpyNdarrayVariable)
         number, x = (args[index].as_proxy().node.meta["example_value"] for index in (at, 1 - at))
