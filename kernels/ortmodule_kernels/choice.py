@@ -24,12 +24,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import cache, toolchain
+from . import buffers, cache, toolchain
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _log = logging.getLogger("ortmodule.kernels")
 
-TIMING_SECONDS = 0.02  # for one size class, unless the first few rounds take longer
+TIMING_SECONDS = 0.004  # for one size class, unless the first few rounds take longer
+_SETUP_SECONDS = 0.02  # what a library may spend on preparing its first call
 _MAX_ROUNDS = 7
 _ROUNDS_FOR_AN_UPSET = 4
 _CLEAR_WIN = 0.85  # the first candidate must be beaten by more than timing noise
@@ -226,7 +227,7 @@ def bucket(size: int) -> int:
 
 def random_like(tensor: torch.Tensor, seed: int = 0) -> torch.Tensor:
     """For a `sample`. Real data may be all zeros, or cancel to rounding noise that no two kernels agree on."""
-    return torch.empty_like(tensor).uniform_(-1, 1, generator=torch.Generator(tensor.device).manual_seed(seed))
+    return _empty_like(tensor).uniform_(-1, 1, generator=torch.Generator(tensor.device).manual_seed(seed))
 
 
 class _Trial:
@@ -238,13 +239,14 @@ class _Trial:
         self.operator, self.exact, self.args, self.kwargs, self.gpus = operator, exact, args, kwargs, gpus
         self.seconds: dict[str, float] = {}
         self.had_errors = False
+        self._scale = functools.cache(_largest_finite)
 
     def expect(self, reference: Candidate) -> bool:
         """Take the reference's result as the truth. False if it is all zeros and NaNs, which broken code gives too."""
         self.expected = _tensors(self._run(reference))
         given = _tensors((self.args, self.kwargs))
         self.tolerance = max((_TOLERANCES.get(tensor.dtype, 0.0) for tensor in given + self.expected), default=0.0)
-        return any(map(_largest_finite, self.expected))
+        return any(map(self._scale, self.expected))
 
     def passes(self, candidate: Candidate) -> bool:
         try:
@@ -263,18 +265,22 @@ class _Trial:
             return self.seconds[candidate.name] * (1 if candidate is favourite else 1 / _CLEAR_WIN)
 
         deadline = time.perf_counter() + TIMING_SECONDS
-        # A first run may include compiling, so each candidate gets a second, unless it is the reference and far behind.
+        # A first run may include compiling, so each rival gets a second, unless it is the reference and far behind.
         *racing, reference = candidates
         favourite, best = candidates[0], min(self.seconds[candidate.name] for candidate in candidates)
-        if self.seconds[reference.name] < max(TIMING_SECONDS, best * _HOPELESS):
+        if self.seconds[reference.name] < max(_SETUP_SECONDS, best * _HOPELESS):
             racing.append(reference)
         for rounds in range(1, _MAX_ROUNDS + 1 if len(candidates) > 1 else 0):
             for candidate in racing:
-                self._run(candidate)
+                if candidate is not favourite:
+                    self._run(candidate)
+            if favourite in racing and min(candidates, key=score) is not favourite:  # else it could only lead by more
+                self._run(favourite)
             leader = min(candidates, key=score)
             racing = [c for c in racing if score(c) < score(leader) * _HOPELESS]
             if leader is not favourite and rounds < _ROUNDS_FOR_AN_UPSET:  # a verdict lasts, and one hiccup is common
                 racing = [favourite, *(c for c in racing if c is not favourite)]
+                toolchain.finish_builds()
             elif len(racing) < 2 or time.perf_counter() > deadline:
                 break
         return sorted(candidates, key=score)
@@ -310,13 +316,19 @@ class _Trial:
         if not expected.is_floating_point() or not expected.numel():
             return torch.equal(actual, expected)
         # Sums round relative to their terms, so the scale is the tensor's and not each element's.
-        limit = self.tolerance * _largest_finite(expected)
-        return _largest(actual - expected) <= limit or torch.allclose(actual, expected, 0, limit, equal_nan=True)
+        limit = self.tolerance * self._scale(expected)
+        error = _largest(torch.sub(actual, expected, out=_empty_like(expected)))
+        return error <= limit or torch.allclose(actual, expected, 0, limit, equal_nan=True)
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Memory that is new to the process costs more in page faults than a trial does with it."""
+    like = torch.empty_like(tensor)
+    return buffers.allocator(like.shape, like.dtype, like.stride())() if like.is_cpu else like
 
 
 def _largest(tensor: torch.Tensor) -> float:
-    low, high = torch.aminmax(tensor)
-    return max(-float(low), float(high))
+    return max(-float(tensor.amin()), float(tensor.amax()))  # `aminmax` would copy a channels-last image
 
 
 def _largest_finite(tensor: torch.Tensor) -> float:

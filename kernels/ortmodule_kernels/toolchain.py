@@ -28,7 +28,9 @@ from . import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 TIMEOUT_SECONDS = 120.0
+_MOST_COMPILERS = 16
 CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}  # those simd.h loads and stores
+FREESTANDING = "// Links no library."  # as a first line, it spares the linker most of its time
 
 
 class Unavailable(RuntimeError):
@@ -36,24 +38,45 @@ class Unavailable(RuntimeError):
 
 
 class Build:
-    """One library in the making. `Future` and `Thread` take their locks in Python, where Ctrl-C can strand them."""
+    """One library in the making. `Future` and `Thread` take their locks in Python, where Ctrl-C can strand them.
+
+    Builds take turns on all cores but one, which is Python's. Whoever waits for a build gives them that core too.
+    """
 
     def __init__(self, source: str) -> None:
+        self._source, self._claim = source, threading.Lock()
         self._outcome: ctypes.CDLL | str = "building was cut short"
         self._is_done, self._running = False, threading.Lock()
         self._running.acquire()
-        _thread.start_new_thread(self._run, (source,))
+        _thread.start_new_thread(self._run_in_turn, ())
 
-    def result(self) -> ctypes.CDLL:
+    def wait(self) -> None:
+        if not self._is_done:
+            _thread.start_new_thread(self._run_out_of_turn, ())
         while not self._is_done:  # the lock only wakes a waiter, so one that is interrupted holds nobody up
             self._running.acquire(timeout=0.05)
+
+    def result(self) -> ctypes.CDLL:
+        self.wait()
         if isinstance(outcome := self._outcome, str):
             raise Unavailable(outcome)
         return outcome
 
-    def _run(self, source: str) -> None:
+    def _run_in_turn(self) -> None:
+        with _state.spare_cores:
+            self._run()
+
+    def _run_out_of_turn(self) -> None:
+        """This build or, while it runs elsewhere, the next in line."""
+        for build in [self, *_state.builds.values()]:
+            if not self._is_done:
+                build._run()
+
+    def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
         try:
-            self._outcome = _build(source)
+            self._outcome = _build(self._source)
         except Exception as error:
             self._outcome = str(error) if isinstance(error, Unavailable) else f"building failed: {error}"
         finally:
@@ -88,6 +111,12 @@ def start(sources: Iterable[str]) -> list[Build]:
     keys = [(os.environ.get("CXX"), source) for source in sources]
     # A build is listed only once it runs, so Ctrl-C cannot leave one behind that nobody will finish.
     return [_state.builds.get(key) or _state.builds.setdefault(key, Build(key[1])) for key in keys]
+
+
+def finish_builds() -> None:
+    """Wait until no compiler of ours competes for the cores."""
+    for build in list(_state.builds.values()):
+        build.wait()
 
 
 def compiler() -> list[str] | None:
@@ -135,7 +164,8 @@ class _State:
     def __init__(self) -> None:
         self.builds: dict[tuple[str | None, str], Build] = {}
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.compiler_slots = threading.Semaphore(min(cores, 16))
+        self.compiler_slots = threading.Semaphore(min(cores, _MOST_COMPILERS))
+        self.spare_cores = threading.Semaphore(min(max(cores - 1, 1), _MOST_COMPILERS))
         self.hung: list[list[str]] = []
         self.user_was_told = False
 
@@ -158,7 +188,7 @@ def _build(source: str) -> ctypes.CDLL:
     with _state.compiler_slots, tempfile.TemporaryDirectory(prefix="ortmodule-") as folder:
         source_file, binary = Path(folder, "kernel.cpp"), Path(folder, name)
         source_file.write_text(source, encoding="utf-8")
-        _compile(source_file, binary)
+        _compile(source_file, binary, *["-nostdlib"] * (sys.platform == "linux" and source.startswith(FREESTANDING)))
         try:
             library = ctypes.CDLL(str(binary))
         except OSError:  # the temporary folder may be mounted noexec where the cache is not
@@ -168,7 +198,7 @@ def _build(source: str) -> ctypes.CDLL:
         return library
 
 
-def _compile(source_file: Path, binary: Path) -> None:
+def _compile(source_file: Path, binary: Path, *own_flags: str) -> None:
     command = compiler()
     if sys.platform == "win32":
         raise Unavailable("its C++ kernels cannot be built on Windows.")
@@ -178,7 +208,7 @@ def _compile(source_file: Path, binary: Path) -> None:
     if command in _state.hung:
         raise hung
     with subprocess.Popen(
-        [*command, *flags(), f"-I{INCLUDE_DIR}", str(source_file), "-o", str(binary)],
+        [*command, *flags(), *own_flags, f"-I{INCLUDE_DIR}", str(source_file), "-o", str(binary)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -67,6 +67,14 @@ def test_a_hiccup_does_not_cost_the_first_candidate_its_place(bench):
     assert operator.select(X).name == "a"
 
 
+def test_only_an_upset_waits_for_the_compiler_that_may_have_caused_it(bench, monkeypatch):
+    compiling = [True]
+    monkeypatch.setattr(toolchain, "finish_builds", compiling.clear)
+    assert bench.operator(a=1e-4).select(X).name == "a" and compiling
+    operator = bench.operator(b=(1e-4, lambda x: bench.costing("disturbed", len(compiling))(x)))
+    assert operator.select(X).name == "b"
+
+
 @pytest.mark.parametrize(
     "broken",
     [
@@ -176,7 +184,7 @@ def test_timing_is_bounded_and_uses_the_sample(bench):
     seen = []
     operator = bench.operator(1.0, lambda x: ((x[:2],), {}), a=(0.3, lambda x: seen.append(len(x)) or x * 2), b=0.4)
     operator.select(X)
-    assert bench.runs == {"aten": 1, "a": 2, "b": 2} and seen == [2, 2]
+    assert bench.runs == {"aten": 1, "a": 1, "b": 2} and seen == [2]
 
 
 def test_timing_leaves_the_random_numbers_alone(bench):

@@ -86,6 +86,47 @@ def test_ctrl_c_at_any_point_leaves_no_build_to_wait_for_ever(monkeypatch):
         as_a_new_process()
 
 
+@pytest.fixture
+def held_up(monkeypatch):
+    """Two cores, and a build in the background that lasts until the source "last" has been built."""
+    begun, release, built = threading.Event(), threading.Event(), []
+
+    def build(source):
+        if source == "long":
+            begun.set()
+            release.wait(60)
+        built.append(source)
+        if source == "last":
+            release.set()
+
+    monkeypatch.setattr(toolchain, "_build", build)
+    monkeypatch.setattr(toolchain._state, "spare_cores", threading.Semaphore(1))
+    toolchain.start(["long"])
+    assert begun.wait(60)
+    yield built
+    release.set()
+    toolchain.finish_builds()
+
+
+def test_a_build_that_is_needed_goes_before_those_that_may_be(held_up):
+    toolchain.start(["guessed", "needed"])
+    toolchain.load("needed")
+    assert held_up == ["needed"]
+
+
+def test_waiting_for_a_build_lends_a_core_to_the_next(held_up):
+    toolchain.start(["next", "last"])
+    toolchain.load("long")
+    assert held_up == ["next", "last", "long"]
+
+
+def test_freestanding_code_still_finds_the_c_library():
+    source = f'{toolchain.FREESTANDING}\nextern "C" void copy(char* a, char* b, int n) {{ __builtin_memcpy(a, b, n); }}'
+    target = ctypes.create_string_buffer(8)
+    toolchain.function(source, "copy", ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int)(target, b"kernel", 4)
+    assert target.value == b"kern"
+
+
 @pytest.mark.filterwarnings("ignore:ortmodule uses PyTorch's slower kernels")
 def test_the_probe_fails_for_a_compiler_that_builds_only_simple_code(monkeypatch):
     monkeypatch.setenv("CXX", shlex.join([*toolchain.compiler(), "-Dtemplate=unsupported"]))

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from .. import toolchain
-from ..choice import Choice, bucket, random_like
+from ..choice import Choice, random_like
 from .layout import channels_last, empty_channels_last, is_channels_last
-from .native import address, cpp_refusal, cpp_source
+from .native import address, cpp_refusal, cpp_source, image_class, sample_count
 
 _PARALLEL_ELEMENTS = 1 << 15
-_SAMPLE_ELEMENTS = 1 << 19
 
 
 class Options(NamedTuple):
@@ -50,7 +49,7 @@ def _aten_backward(
 
 
 def _size_class(x: Tensor, *_: Any) -> Hashable:
-    return x.device.type, x.dtype, bucket(x.numel()), bucket(x.shape[1]), is_channels_last(x)
+    return image_class(x)
 
 
 def _refusal(x: Tensor, weight: Tensor, *_: Any) -> str | None:
@@ -59,7 +58,7 @@ def _refusal(x: Tensor, weight: Tensor, *_: Any) -> str | None:
 
 def _sample(x: Tensor, *others: Any) -> Any:
     """Between two normalizations, real means and bias gradients are zero but for rounding."""
-    count = max(2, _SAMPLE_ELEMENTS // x.shape[1:].numel())
+    count = sample_count(x)
     arguments = [
         random_like(given[:count], seed) if isinstance(given, Tensor) and given.dim() > 1 else given
         for seed, given in enumerate((x, *others))

@@ -47,7 +47,7 @@ def _sample(image: Tensor, weight: Tensor, third: Tensor | None, geometry: Geome
     height, width = geometry.result_size(image, weight)
     count = max(torch.get_num_threads(), _SAMPLE_MULTIPLICATIONS // max(1, height * width * weight.numel()))
     tensors = image[:count], weight, third if third is None or third.dim() == 1 else third[:count]
-    return (*(x if x is None or x.any() else random_like(x) for x in tensors), geometry), {}
+    return (*(x if x is None or x[:1].any() else random_like(x) for x in tensors), geometry), {}
 
 
 def _unfold_refusal(image: Tensor, weight: Tensor, *others: Any) -> str | None:

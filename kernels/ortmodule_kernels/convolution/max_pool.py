@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import toolchain
-from ..choice import Choice, bucket
+from ..choice import Choice, random_like
 from .layout import channels_last, empty_channels_last, is_channels_last
-from .native import cpp_refusal, cpp_source, describe_windows
+from .native import cpp_refusal, cpp_source, describe_windows, image_class, sample_count
 
 
 class Window(NamedTuple):
@@ -30,15 +30,20 @@ def _aten_backward(x: Tensor, window: Window, grad: Tensor) -> Tensor:
 
 
 def _size_class(x: Tensor, window: Window, *_: Tensor) -> Hashable:
-    return x.device.type, x.dtype, bucket(x.numel()), bucket(x.shape[1]), is_channels_last(x), window
+    return *image_class(x), window
+
+
+def _sample(x: Tensor, window: Window, *grad: Tensor) -> Any:
+    count = sample_count(x)
+    return (x[:count], window, *(random_like(given[:count]) for given in grad)), {}
 
 
 def _refusal(x: Tensor, *_: Any) -> str | None:
     return cpp_refusal(x) or (None if x.dim() == 4 and is_channels_last(x) else "not channels-last")
 
 
-forward = Choice("max_pool", lambda x, window: torch.max_pool2d(x, *window), _size_class, may_draw=False)
-backward = Choice("max_pool_gradient", _aten_backward, _size_class, may_draw=False)
+forward = Choice("max_pool", lambda x, window: torch.max_pool2d(x, *window), _size_class, _sample, may_draw=False)
+backward = Choice("max_pool_gradient", _aten_backward, _size_class, _sample, may_draw=False)
 
 
 @forward.candidate("cpp", _refusal)

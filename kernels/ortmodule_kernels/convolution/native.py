@@ -1,14 +1,18 @@
 """What the C++ kernels of this package have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from ctypes import Array, c_int64
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..choice import bucket
 from ..toolchain import CPP_TYPES
-from .layout import Geometry
+from .layout import Geometry, is_channels_last
+
+_SAMPLE_ELEMENTS = 1 << 19
+_MANY_CHANNELS = 64  # they fill whole vectors, and more change nothing
 
 
 def cpp_source(file_name: str, dtype: torch.dtype) -> str:
@@ -28,6 +32,17 @@ def window_refusal(image: Tensor, weight: Tensor, geometry: Geometry) -> str | N
     if image.shape[1] != weight.shape[1] * geometry.groups or not weight.numel():
         return "the filters do not fit the channels"
     return cpp_refusal(image) or (None if min(geometry.result_size(image, weight)) > 0 else "no window fits")
+
+
+def image_class(images: Tensor) -> tuple[Hashable, ...]:
+    """The size class for work that is the same in each channel. Past the size of a sample, all batches share one."""
+    elements, channels = min(images.numel(), _SAMPLE_ELEMENTS), min(images.shape[1], _MANY_CHANNELS)
+    return images.device.type, images.dtype, bucket(elements), bucket(channels), is_channels_last(images)
+
+
+def sample_count(images: Tensor) -> int:
+    """How many images of a batch are enough for a trial of such work."""
+    return max(2, _SAMPLE_ELEMENTS // images.shape[1:].numel())
 
 
 def describe_windows(shape: Sequence[int], *by_axis: Sequence[int]) -> Array[c_int64]:

@@ -85,9 +85,10 @@ def _load(group: Group) -> tuple[Callable[[bytes, bytes, int], int], int | None,
 def render(group: Group) -> Source:
     renderer = _Renderer(group)
     lines = [
+        toolchain.FREESTANDING,
         '#include "generated.h"',
         "",
-        'extern "C" bool kernel(const Tile& tile) {',
+        'extern "C" __attribute__((flatten)) bool kernel(const Tile& tile) {',
         "  const i64 columns = tile.columns;",
         "  for (i64 row = 0; row < tile.rows; row++) {",
         *(f"    {line}" for line in renderer.row()),

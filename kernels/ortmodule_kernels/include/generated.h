@@ -1,5 +1,13 @@
 // What generated kernels are written in. generated/driver.cpp hands them tiles.
 #pragma once
+
+// The code is straight lines of vectors, so these few passes make it as fast as all of -O3, in much less time. Before
+// version 12, GCC would forget the command line's other flags here.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("O1", "expensive-optimizations", "gcse", "rerun-cse-after-loop", "schedule-insns2", "peephole2")
+#pragma GCC optimize("reorder-blocks-algorithm=stc", "align-loops")
+#endif
+
 #include "simd.h"
 
 using namespace simd;
