@@ -1,7 +1,7 @@
 # Each target that needs packages sets up .venv first. PYTHON is the interpreter that .venv is made from.
 PYTHON ?= python3
 BIN := .venv/bin
-CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/skipping/test_*_kernels.py tests/fusion/test_layers.py tests/fusion/test_edges.py \
+CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/compiler/skipping/test_*_kernels.py tests/compiler/fusion/test_layers.py tests/compiler/fusion/test_edges.py \
 	-k "not triton and not flash"
 
 .PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-check test-oldest test-newest

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from graph_transformers.expressions import FAULTY, UNFIT, Absent, Evaluator, Expression, RuleError, is_gap
+from graph_transformers.facts import facts
 from graph_transformers.inference import SMALL, constant_of, schema_of
 from graph_transformers.patterns import Either, Input, Line, Literal, Nothing, Op, Rest, Rule, Term
 from graph_transformers.predicates import CONSTANTS, plain
@@ -140,6 +141,9 @@ class Matcher:
             return
         if node.graph is not self.root.graph:
             self.miss(match, user, lambda: f"{value.name!r} comes from an enclosing graph")
+            return
+        if facts(node).contested:
+            self.miss(match, user, lambda: f"{value.name!r} has a kernel of the user's")
             return
         if node not in match.nodes:
             match = match._replace(nodes=(*match.nodes, node), required=match.required + (not op.optional))

@@ -7,22 +7,30 @@ from collections.abc import Container, Hashable, Iterator
 
 import onnx_ir as ir
 
+from graph_transformers.facts import Effect, facts
 from graph_transformers.inference import SMALL, array_key, attributes_key, constant_of, subgraphs_of
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+EFFECTS = dict.fromkeys(_RANDOM, Effect.RANDOM)  # by operator; whoever defines more operators adds theirs
 
 
-def has_effect(node: ir.Node) -> bool:
-    """Whether running `node` twice, or not at all, could be noticed: it draws random numbers or is marked so."""
-    if node.metadata_props.get("effect"):
-        return True
-    if node.domain:
-        return False
-    if node.op_type == "Dropout":
-        if len(node.inputs) < 3 or node.inputs[2] is None:
-            return False
-        return all(known is None or bool(known) for known in map(constant_of, node.inputs[1:]))
-    return node.op_type in _RANDOM or any(has_effect(inner) for body in subgraphs_of(node) for inner in body)
+def operator_of(node: ir.Node | None) -> str:
+    """`Mul` for a standard operator, `domain::Name` for any other, and nothing for no node."""
+    if node is None:
+        return ""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def effect_of(node: ir.Node) -> Effect | None:
+    """Why running `node` twice, or not at all, could be noticed."""
+    operator = operator_of(node)
+    if effect := facts(node).effect or EFFECTS.get(operator):
+        return effect
+    if operator == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        draws = all(known is None or bool(known) for known in map(constant_of, node.inputs[1:]))
+        return Effect.RANDOM if draws else None
+    inner = (effect_of(each) for body in subgraphs_of(node) for each in body)
+    return None if node.domain else next(filter(None, inner), None)
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
@@ -48,7 +56,7 @@ def disconnect(node: ir.Node) -> None:
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
     """Drop the nodes and initializers that no output and no effect depends on. The nodes may be in any order."""
-    pending = [node for node in graph if has_effect(node)] + [value.producer() for value in graph.outputs]
+    pending = [node for node in graph if effect_of(node)] + [value.producer() for value in graph.outputs]
     live: set[ir.Node] = set()
     while pending:
         node = pending.pop()
@@ -75,7 +83,7 @@ def merge_common_subexpressions(graph: ir.Graph, apart: Container[ir.Node] = ())
     constants: dict[Hashable, ir.Value] = {}
     for name, value in list(graph.initializers.items()):
         if (data := constant_of(value, SMALL)) is not None and not value.is_graph_output():
-            first = constants.setdefault((array_key(data), value.meta.get("device")), value)
+            first = constants.setdefault((array_key(data), facts(value).device), value)
             if first is not value:
                 value.replace_all_uses_with(first)
                 del graph.initializers[name]
@@ -83,9 +91,9 @@ def merge_common_subexpressions(graph: ir.Graph, apart: Container[ir.Node] = ())
     seen: dict[Hashable, ir.Node] = {}
     repeats = []
     for node in graph:
-        if has_effect(node) or subgraphs_of(node) or node in apart:
+        if effect_of(node) or subgraphs_of(node) or node in apart:
             continue
-        outputs = tuple((value.name == "", value.dtype, value.meta.get("device")) for value in node.outputs)
+        outputs = tuple((value.name == "", value.dtype, facts(value).device) for value in node.outputs)
         original = seen.setdefault((node.op_identifier(), tuple(node.inputs), attributes_key(node), outputs), node)
         if original is not node and not any(value.is_graph_output() for value in node.outputs):
             for value, same in zip(node.outputs, original.outputs):

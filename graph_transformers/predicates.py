@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graph_transformers import sizes
+from graph_transformers.facts import facts
 from graph_transformers.inference import SMALL, constant_of
 from graph_transformers.sizes import Dim, Undecided, shape_of
 
@@ -70,7 +71,7 @@ def dtype(x: ir.Value | int) -> ir.DataType:
 @predicate
 def device(x: ir.Value) -> str:
     """The kind of device, such as "cpu" or "cuda"."""
-    return str(x.meta.get("device", "cpu")).partition(":")[0]
+    return (facts(x).device or "cpu").partition(":")[0]
 
 
 @predicate

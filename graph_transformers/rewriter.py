@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graph_transformers.expressions import RuleError
+from graph_transformers.facts import HOST, facts
 from graph_transformers.inference import OPSET, subgraphs_of
 from graph_transformers.matcher import Match, Matcher, Miss
-from graph_transformers.passes import disconnect, has_effect, sort_nodes, values_read
+from graph_transformers.passes import disconnect, effect_of, sort_nodes, values_read
 from graph_transformers.patterns import Rule
 from graph_transformers.replacement import Refusal, Replacement, size_sources
 
 MAX_GENERATIONS = 100  # rewrites in a row that take in nothing but the results of earlier ones
-HOST = "host"  # the device of sizes
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def apply_rules(target: ir.Graph | ir.Model, rules: Iterable[Rule]) -> Outcome:
         for head in rule.ends[0].heads:
             index[head].append(rule)
     outcome = Outcome()
-    if index:
+    if any((node.domain, node.op_type) in index for node in graph.all_nodes()):
         graphs = [graph, *graph.subgraphs()]
         names = _unused_names(graphs)
         for each in reversed(graphs):
@@ -143,7 +143,7 @@ class _Rewriter:
         while pending:
             node = pending.pop().producer()
             if node in match.nodes and node not in kept and not any(value in replaced for value in node.outputs):
-                if has_effect(node):
+                if effect_of(node):
                     raise Refusal(f"the {node.op_type} has an effect, so it cannot be shared")
                 kept.add(node)
                 pending += values_read(node)
@@ -216,22 +216,20 @@ class _Rewriter:
     def label(
         self, rule: Rule, root: ir.Node, consumed: list[ir.Node], new: Replacement, heirs: dict[ir.Value, ir.Value]
     ) -> None:
-        random = any(map(has_effect, consumed))
+        # Unless a new node is known to have the effect of the old ones, any that is not standard may.
+        effect = None if any(map(effect_of, new.nodes)) else next(filter(None, map(effect_of, consumed)), None)
         for node in new.nodes:
-            node.metadata_props.update(root.metadata_props, rule=rule.name)
-            node.metadata_props.pop("effect", None)
-            if random and node.domain:
-                node.metadata_props["effect"] = root.metadata_props.get("effect", "random")
-            node.meta.update(root.meta)
-        device = root.outputs[0].meta.get("device")
+            known = facts(node)
+            known.copy_from(root)
+            known.rule, known.effect = rule.name, effect if node.domain else None
+        device = facts(root.outputs[0]).device
         for value in (*new.constants, *(value for node in new.nodes for value in node.outputs)):
             old = heirs.get(value)
             value.name = old.name if old is not None and old.name else next(self.names)
-            if device is not None and value.producer():  # constants belong to no device
-                value.meta["device"] = HOST if value in new.sizes else device
+            if device and value.producer():  # constants belong to no device
+                facts(value).device = HOST if value in new.sizes else device
             if old is not None:
-                value.meta.update(old.meta)
-                value.metadata_props.update(old.metadata_props)
+                facts(value).copy_from(old)
 
     def level_of(self, value: ir.Value) -> int:
         return self.level.get(value.producer(), -1)  # type: ignore[arg-type]
@@ -255,7 +253,7 @@ class _Rewriter:
             node = pending.pop()
             if node not in self.level or any(self.uses[value] for value in node.outputs):
                 continue
-            if node not in consumed and has_effect(node):
+            if node not in consumed and effect_of(node):
                 continue
             del self.level[node]
             for size, (value, _) in size_sources(node.outputs).items():

@@ -4,14 +4,15 @@ import importlib
 from types import ModuleType
 
 from graph_transformers import GraphMatcher
+from ortmodule.compiler.forward.user_rules import register_graph_optimizer
 from ortmodule.executor.program import Terminated
 from ortmodule.fallback import FallbackWarning, ORTModuleFallbackException
 from ortmodule.function import ORTFunction
 from ortmodule.interchange.exporting import export
 from ortmodule.interchange.importing import from_onnx
-from ortmodule.interchange.registration import register_kernel, register_operator
+from ortmodule.interchange.registration import register_operator
+from ortmodule.operators.contests import register_kernel
 from ortmodule.options import DebugOptions, LogLevel
-from ortmodule.user_rules import register_graph_optimizer
 from ortmodule.verification import verify
 from ortmodule.wrapper import ORTModule, explain, terminate
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ortmodule import ORTModule, verify
-from ortmodule.capture.health import health
-from ortmodule.capture.private import CAPTURE, MISSING, NAMES
+from ortmodule.private.names import CAPTURE, MISSING, NAMES
+from ortmodule.session.health import health
 from ortmodule.settings import TABLE, resolve
 from ortmodule_kernels import cache, probe, toolchain
 

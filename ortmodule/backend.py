@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ortmodule.session import Session
+from ortmodule.session.session import Session
 from ortmodule.settings import resolve
 
 

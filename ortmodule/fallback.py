@@ -96,7 +96,7 @@ def _folder_of(file: Any) -> str:
 
 _FOLDERS = map(_folder_of, (__file__, graph_transformers.__file__, ortmodule_kernels.__file__))
 _OURS = (*_FOLDERS, "<ortmodule ", "<generated ")
-_PROOFS = os.path.join(_OURS[0], "capture", "proofs.py")
+_PROOFS = os.path.join(_OURS[0], "private", "dynamo", "proofs.py")
 _NOT_THE_USERS = (_folder_of(torch.__file__), "<frozen ", "<eval_with_key>", "<onnx>")
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ortmodule.options import DebugOptions
-from ortmodule.session import Session
+from ortmodule.session.session import Session
 from ortmodule.settings import resolve
 
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ortmodule.capture import internals
-from ortmodule.copying import independent_copy
-from ortmodule.entries import in_eager
 from ortmodule.executor.profiling import now
 from ortmodule.fallback import is_ours
 from ortmodule.graph.values import ONNX_DTYPES
+from ortmodule.private import internals
+from ortmodule.session.copying import independent_copy
+from ortmodule.session.entries import in_eager
 from ortmodule.wrapper import ORTModule, reconfigure, session_of, unwrap
 
 # Of a tensor's largest magnitude, by the coarsest dtype of the step.
@@ -94,7 +94,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     dtypes = [x.dtype for x in expected.values() if isinstance(x, Tensor)]
     dtypes += [torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     plans = session_of(wrapper).record.plans  # which know of an autocast inside the model
-    kinds = {value.dtype for _, plan in plans for value in plan.values.values()}
+    kinds = {value.dtype for plan in plans for value in plan.values.values()}
     dtypes += [dtype for dtype in _TOLERANCES if ONNX_DTYPES[dtype] in kinds and dtype.itemsize == 2]
     tolerance = max((_TOLERANCES.get(dtype, 1e-3 * dtype.is_complex) for dtype in dtypes), default=0.0)
     # A gradient that is zero in exact arithmetic holds rounding noise from the others.

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ortmodule.entries import Entries
 from ortmodule.function import ORTFunction
-from ortmodule.members import members_for
 from ortmodule.options import DebugOptions
-from ortmodule.report import Report
-from ortmodule.session import Session
+from ortmodule.reports.report import Report
+from ortmodule.session.entries import Entries
+from ortmodule.session.members import members_for, replaced_forward
+from ortmodule.session.session import Session
 from ortmodule.settings import resolve
 from ortmodule_kernels import buffers
 
@@ -141,10 +141,6 @@ def _stored_forward(wrapper: ORTModule) -> tuple[Any, bool] | None:
         warnings.warn("the replaced forward cannot be pickled: replace it again after loading", stacklevel=3)
         return None
     return forward.__func__, True
-
-
-def replaced_forward(wrapper: Any) -> Any:
-    return wrapper._ortmodule_patch and wrapper._ortmodule_patch.target
 
 
 def reconfigure(wrapper: Any, debug_options: DebugOptions | None, settings: dict[str, Any]) -> None:

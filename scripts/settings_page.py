@@ -3,7 +3,8 @@
 import enum
 from pathlib import Path
 
-from ortmodule import notices, settings
+from ortmodule import settings
+from ortmodule.settings import notices
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 TEXT = """\

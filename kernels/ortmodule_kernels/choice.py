@@ -111,7 +111,7 @@ class Choice:
         return result
 
     def select(self, *args: Any, **kwargs: Any) -> Candidate:
-        untimed = torch.are_deterministic_algorithms_enabled() or not (self.timed and _tuning)
+        untimed = torch.are_deterministic_algorithms_enabled() or not (self.timed and _is_tuning())
         key = self.size_class(*args, **kwargs), torch.get_num_threads(), _switches(), untimed
         ranking = self._rankings.get(key)
         if ranking is None:
@@ -186,18 +186,27 @@ def set_tuning(enabled: bool) -> None:
 
 class _Steady(threading.local):
     circumstances: Hashable = None
+    tuning: bool | None = None
 
 
 _steady = _Steady()
 
 
-def run_steadily(program: Callable[..., None], *arguments: Any) -> None:
-    """For a program that changes no switch. Its products do not each ask again, which is a tenth of a small one."""
+def _is_tuning() -> bool:
+    return _tuning if _steady.tuning is None else _steady.tuning
+
+
+def run_steadily(tuning: bool | None, program: Callable[..., None], *arguments: Any) -> None:
+    """For a program that changes no switch. Its products do not each ask again, which is a tenth of a small one.
+
+    Unless it is None, `tuning` holds meanwhile in place of the process's.
+    """
     try:
+        _steady.tuning = tuning
         _steady.circumstances = circumstances()
         program(*arguments)
     finally:
-        _steady.circumstances = None
+        _steady.circumstances = _steady.tuning = None
 
 
 def circumstances() -> Hashable:
@@ -205,7 +214,7 @@ def circumstances() -> Hashable:
     if known := _steady.circumstances:
         return known
     torch_mode = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    return torch_mode, _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _tuning, not _recordings
+    return torch_mode, _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _is_tuning(), not _recordings
 
 
 def _switches() -> Hashable:

@@ -92,7 +92,7 @@ def run(dtypes: tuple[torch.dtype, ...], inputs: Sequence[Tensor | None]) -> lis
     return [values[name] for name in fetches]
 
 
-@kernel("ortmodule::MultiTensorUnscale", view=True, fast=True)
+@kernel("ortmodule::MultiTensorUnscale", aliases=True, fast=True)
 def multi_tensor_unscale(found: Tensor, factor: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Updates the flag and the totals in place. As in autograd, None stands for a gradient of zeros."""
     gradients, totals = tensors[: len(tensors) // 2], list(tensors[len(tensors) // 2 :])

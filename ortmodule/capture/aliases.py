@@ -11,12 +11,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortmodule.capture import internals
 from ortmodule.capture.recorder import Recorder
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import INT64, Type, shape_of, type_of
 from ortmodule.operators.table import aten
 from ortmodule.operators.views import RESHAPES
+from ortmodule.private import internals
 
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,

@@ -4,50 +4,45 @@ import collections
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 
+from graph_transformers.facts import Role, facts
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
 from ortmodule.capture.layouts import GradientLayouts
-from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
-from ortmodule.capture.saved_tensors import check_saved_tensors, saved_storages, storage_of
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
-from ortmodule.executor.boundary import Argument, Boundary, Output, Update, ViewOf, root_of
 from ortmodule.fallback import Uncapturable
-from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, name_of, new_value, type_of
-
-is_traceable_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf, root_of
+from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
+from ortmodule.operators.table import traits_of
+from ortmodule.private import internals
+from ortmodule.private.fakes import is_traceable_wrapper_subclass
+from ortmodule.private.saved_tensors import check_saved_tensors, saved_storages, storage_of
 
 PARAMETER_PREFIX = "_original_module."
 
-_SAVE_NOTHING = {
-    *("Add", "Sub", "Neg", "Cast", "Concat", "Copy", "ReduceSum", "ReduceMean"),
-    *("Identity", "Reshape", "Transpose", "Slice", "Split", "Expand"),
-}
+_SAVE_NOTHING = {"Add", "Sub", "Neg", "Cast", "Concat", "Copy", "ReduceSum", "ReduceMean"}  # nor do views
 
 
-@dataclass
-class Exported:
-    graph: ir.Graph  # after the outputs that `orders` describes come the results that `boundary` takes as views
-    trainable: list[bool]  # for each input: whether it requires a gradient. All false if no output has one.
-    orders: list[list[int] | None]  # for each output tensor: its axes from the slowest to the fastest
+class Label(NamedTuple):
+    name: str
+    is_state: bool = False  # a parameter or a buffer
+
+
+class Exported(NamedTuple):
+    graph: ir.Graph
     boundary: Boundary
-    input_orders: list[list[int] | None]
     layouts: GradientLayouts
-    changeable: set[str]  # the inputs and outputs that eager's backward does not read
-    views_have_gradients: bool
-    work: int  # the multiplications of its matrix products and their like, at the sizes of this call
 
 
-def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], eager_rng: bool) -> Exported:
-    """`names` are the names of the real `inputs`, by id, as far as the caller knows them."""
+def export(module: fx.GraphModule, inputs: Sequence[Any], known: Mapping[int, Label], eager_rng: bool) -> Exported:
+    """`known` has the labels of the real `inputs`, by id, as far as the caller knows them."""
     placeholders = module.graph.find_nodes(op="placeholder")
     for x in inputs:
         if isinstance(x, Tensor) and is_traceable_wrapper_subclass(x):
@@ -59,10 +54,9 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
         tracer = Tracer(Recorder(symbols, eager_rng))
         fakes = [node.meta["example_value"] for node in placeholders]
         fakes = [fake_like(x) if isinstance(x, Tensor) else x for x in fakes]
-        labels = [names.get(id(x)) or _name_from_source(node, x) for x, node in zip(inputs, placeholders)]
+        labels = [known.get(id(x)) or _label_from_source(node, x) for x, node in zip(inputs, placeholders)]
         positions = _add_inputs(tracer, symbols, fakes, inputs, labels)
         sources = {tracer.alias_of(fakes[i]): i for i in positions if isinstance(fakes[i], Tensor)}
-        input_orders = [tracer.alias_of(fakes[i]).order if isinstance(fakes[i], Tensor) else None for i in positions]
         autocast = _autocast_state()
         interpreter = Interpreter(module, tracer)
         results = interpreter.run(*fakes)
@@ -78,61 +72,64 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
     if tracer.has_writes:
         check_saved_tensors(module, interpreter.hidden_writes)
     graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
-    trains = not differentiable.isdisjoint(graph.outputs)
-    trainable = [trains and value in differentiable for value in graph.inputs]
     boundary = Boundary(positions, updates, described, outputs.views, new_mode)
-    changeable = _changeable(module, graph, boundary, examples) if trains else set()
-    layouts = GradientLayouts(module, inputs, boundary)
+    if trains := not differentiable.isdisjoint(graph.outputs):
+        for value in graph.inputs:
+            facts(value).requires_grad = value in differentiable
+        _mark_changeable(module, graph, boundary, examples)
     for view in views:
-        graph.outputs.append(tracer.recorder.g.Identity(view, like=view))
-        graph.outputs[-1].name = f"output-{len(graph.outputs) - 1}"
-    have_gradients = not differentiable.isdisjoint(views)
-    return Exported(
-        graph, trainable, outputs.orders, boundary, input_orders, layouts, changeable, have_gradients, tracer.work
-    )
+        graph.outputs.append(shown := tracer.recorder.g.Identity(view, like=view))
+        shown.name, facts(shown).role = f"output-{len(graph.outputs) - 1}", Role.VIEW
+    facts(graph).mode = "training" if trains or not differentiable.isdisjoint(views) else "inference"
+    facts(graph).work = tracer.work
+    return Exported(graph, boundary, GradientLayouts(module, inputs, boundary))
 
 
-def _changeable(module: fx.GraphModule, graph: ir.Graph, boundary: Boundary, results: Sequence[Any]) -> set[str]:
+def _mark_changeable(module: fx.GraphModule, graph: ir.Graph, boundary: Boundary, results: Sequence[Any]) -> None:
     arguments = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     examples = {value: arguments[position] for value, position in zip(graph.inputs, boundary.positions)}
     for result, example in zip(map(root_of, boundary.results), results):
         if isinstance(result, Output):
             examples[graph.outputs[result.index]] = example
     saved = saved_storages(module)
-    return {name_of(value) for value, x in examples.items() if isinstance(x, Tensor) and storage_of(x) not in saved}
+    for value, x in examples.items():
+        facts(value).changeable = isinstance(x, Tensor) and storage_of(x) not in saved
 
 
 def _add_inputs(
-    tracer: Tracer, symbols: Symbols, fakes: list[Any], reals: Sequence[Any], labels: list[str]
+    tracer: Tracer, symbols: Symbols, fakes: list[Any], reals: Sequence[Any], labels: list[Label]
 ) -> list[int]:
     """The user's tensors, the parameters, then the integers that are no tensor's size. Gives their positions."""
     graph = tracer.recorder.g.graph
     tensors = [position for position, x in enumerate(fakes) if isinstance(x, Tensor)]
-    positions = sorted(tensors, key=lambda position: labels[position].startswith(PARAMETER_PREFIX))
+    positions = sorted(tensors, key=lambda position: labels[position].is_state)
+    names = [PARAMETER_PREFIX * label.is_state + label.name for label in labels]
     for position in positions:
         for axis, size in enumerate(fakes[position].shape):
-            symbols.define(size, f"{labels[position]}_dim{axis}")
+            symbols.define(size, f"{names[position]}_dim{axis}")
     taken: set[str] = set()
     for position in positions:
-        name = labels[position]
+        name = names[position]
         while name in taken:
             name += "_"
         taken.add(name)
         value = new_value(symbols.type_of(fakes[position]), name)
         if reals[position].requires_grad:
             tracer.recorder.differentiable.add(value)
-        graph.inputs.append(tracer.track(fakes[position], value).value)
+        if isinstance(reals[position], nn.Parameter) or labels[position].is_state:
+            facts(value).role = Role.PARAMETER if isinstance(reals[position], nn.Parameter) else Role.BUFFER
+        facts(value).order = tracer.track(fakes[position], value).order
+        graph.inputs.append(value)
     for position, x in enumerate(fakes):
-        if symbols.define(x, f"{labels[position]}_value"):
+        if symbols.define(x, f"{names[position]}_value"):
             dtype = DOUBLE if isinstance(x, torch.SymFloat) else INT64
             graph.inputs.append(new_value(Type(dtype, (), HOST), str(symbols.dim(x))))
             positions.append(position)
     return positions
 
 
-def _name_from_source(placeholder: fx.Node, x: Any) -> str:
-    name = re.sub(r"^[LlGg]_|_+$", "", placeholder.name) or "input"
-    return PARAMETER_PREFIX * isinstance(x, nn.Parameter) + name
+def _label_from_source(placeholder: fx.Node, x: Any) -> Label:
+    return Label(re.sub(r"^[LlGg]_|_+$", "", placeholder.name) or "input", isinstance(x, nn.Parameter))
 
 
 def _autocast_state() -> list[Any]:
@@ -144,7 +141,6 @@ class _Outputs:
 
     def __init__(self, tracer: Tracer, sources: dict[Alias, int]) -> None:
         self.tracer, self.recorder, self.sources = tracer, tracer.recorder, sources
-        self.orders: list[list[int] | None] = []
         self.views: dict[int, ViewOf] = {}
         self._results: set[Alias] = set()
         self._known: dict[Alias, Any] = {alias: Argument(position) for alias, position in sources.items()}
@@ -158,7 +154,8 @@ class _Outputs:
     def _is_followed_by_saving(self, value: ir.Value) -> bool:
         nodes = reversed(self.recorder.g.graph)
         later = itertools.takewhile(lambda node: node is not value.producer(), nodes)
-        return any(n.op_type not in _SAVE_NOTHING and self.recorder.differentiable & {*n.outputs} for n in later)
+        saving = (node for node in later if node.op_type not in _SAVE_NOTHING and not traits_of(node).view)
+        return any(self.recorder.differentiable.intersection(node.outputs) for node in saving)
 
     def describe(self, results: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
         aliases = dict.fromkeys(self.tracer.alias_of(x) for x in results if isinstance(x, Tensor))
@@ -185,7 +182,9 @@ class _Outputs:
             if shared and alias.parent and (view := alias.view):
                 arguments = [self._number(argument) for argument in view.arguments]
                 parent = self._tensor(alias.parent, shared)
-                self._known[alias] = rebuilt = ViewOf(parent, view.op, arguments, view.index, view.detaches)
+                self._known[alias] = rebuilt = ViewOf(
+                    parent, *internals.name_of(view.op), arguments, view.index, view.detaches
+                )
                 if self._is_read_inside(alias):
                     self._known[alias] = output = self._add(alias.value, alias.order)
                     self.views[output.index] = rebuilt
@@ -213,7 +212,6 @@ class _Outputs:
             output = self.recorder.derived(g.Identity(value, like=type_of(value)), [value])
         for user, index in users:
             user.replace_input_with(index, output)
-        output.name = f"output-{len(self.orders)}"
+        output.name, facts(output).order = f"output-{len(g.graph.outputs)}", order
         g.graph.outputs.append(output)
-        self.orders.append(order)
-        return Output(len(self.orders) - 1)
+        return Output(len(g.graph.outputs) - 1)

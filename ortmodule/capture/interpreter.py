@@ -9,22 +9,21 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from ortmodule.capture import internals
-from ortmodule.capture.corrections import CALL_SITE
-from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable, is_users
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
-
-enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatcher")
-HigherOrderOperator = private("torch._ops.HigherOrderOperator")
-_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes")
-tracing_context = private("torch._guards.TracingContext.get")
-count_transforms = private("torch._C._functorch.get_dynamic_layer_stack_depth")
-below_autograd = private("torch._C._AutoDispatchBelowADInplaceOrView")
-leave_vmap = private("torch._C._functorch._vmap_decrement_nesting")
+from ortmodule.private import internals
+from ortmodule.private.dynamo.corrections import CALL_SITE
+from ortmodule.private.fakes import (
+    HigherOrderOperator,
+    below_autograd,
+    count_transforms,
+    enable_python_dispatcher,
+    leave_vmap,
+    tracing_context,
+)
 
 # Calls that need autograd above the tracer, or that change state which a graph cannot hold.
 _REFUSED = re.compile(
@@ -54,7 +53,7 @@ class Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output", "get_attr"):
             return super().run_node(n)
-        place = self.recorder.g.metadata["source"] = _users_line(n)
+        place = self.recorder.g.facts.source = _users_line(n)
         writes = self.tracer.hidden_writes
         try:
             result = self._run_call(n)
@@ -119,17 +118,16 @@ class Interpreter(fx.Interpreter):
         return number
 
     def checkpoint(self, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-        metadata = self.recorder.g.metadata
-        outermost = "recompute" not in metadata
-        metadata.setdefault("recompute", str(len(self.recorder.g.graph)))
+        known = self.recorder.g.facts
+        outer = known.recompute
+        known.recompute = outer or str(len(self.recorder.g.graph))
         given = {
             alias: alias.root.version for alias in (self.tracer.alias_of(x) for x in args if isinstance(x, Tensor))
         }
         try:
             result = Interpreter(body, self.tracer, self.compares).run(*args)
         finally:
-            if outermost:
-                del metadata["recompute"]
+            known.recompute = outer
         if torch.is_grad_enabled() and any(alias.root.version != version for alias, version in given.items()):
             raise NotImplementedError("a checkpoint writes to a buffer, which eager does again in backward")
         return result
@@ -210,7 +208,7 @@ def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
     transforms = count_transforms()
     try:
         with (
-            _disable_current_modes(),
+            internals.without_modes(),
             fake_mode,
             enable_python_dispatcher(),
             below_autograd(),

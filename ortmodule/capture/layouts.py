@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ortmodule.capture.private import private
 from ortmodule.capture.symbols import SYMBOLIC, memory_order
-from ortmodule.executor.boundary import Boundary, Output
-
-FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode")
-unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
+from ortmodule.graph.compiled import Boundary, Output
+from ortmodule.private.fakes import FakeTensorMode, unset_fake_temporarily
 
 
 class _Layout(NamedTuple):

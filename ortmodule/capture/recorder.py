@@ -5,12 +5,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortmodule.capture import internals
+from graph_transformers.facts import facts
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.graph.builder import Builder, new_graph
 from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, can_have_gradient, dtype_of, rank_of
 from ortmodule.operators.aten import add_aten_node
 from ortmodule.operators.table import TRANSLATIONS
+from ortmodule.private import internals
 
 _STANDARD_DTYPES = {*FLOATS, BOOL, INT64, ir.DataType.INT32, ir.DataType.INT16, ir.DataType.INT8, ir.DataType.UINT8}
 
@@ -22,12 +23,14 @@ class Recorder:
         self.eager_rng = eager_rng
         self.translations = translations
         self.differentiable: set[ir.Value] = set()
+        self.called = ""  # the operator that the model called, if what is recorded is only a part of it
 
     def record(self, op: Any, arguments: list[Any], types: list[Type], written: Sequence[int] = ()) -> list[ir.Value]:
         """One new value for each of `types`: the results, then what is written to each tensor in `written`."""
         arguments = [self._computed(argument) for argument in arguments]
         inputs = [x for x in internals.leaves(arguments) if isinstance(x, ir.Value)]
         self.g.device = types[0].device if types else "cpu"
+        self.g.facts.operator = self.called or op.overloadpacket.__name__.strip("_")
         values = self._translate(op, arguments, inputs, types, written)
         if values is None:
             values = list(add_aten_node(self.g, op, arguments, written, types).outputs)
@@ -75,7 +78,7 @@ class Recorder:
         value = self.g.cast(value, of.dtype)
         if value.producer() is None or value in inputs:
             return self.g.Identity(value, like=of)
-        value.shape, value.meta["device"] = ir.Shape(of.shape), of.device
+        value.shape, facts(value).device = ir.Shape(of.shape), of.device
         return value
 
 

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import is_computable
 from ortmodule.graph.values import DOUBLE, INT64, ONNX_DTYPES, Dim, Type
+from ortmodule.private.work import hint
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -66,11 +67,6 @@ class Symbols:
             return None
         text = self.in_words(expression)
         return text if is_computable(text) else None
-
-
-def hint(size: Any) -> int:
-    known = size if isinstance(size, int) else size.node.hint
-    return 2 if known is None else known
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -11,18 +11,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortmodule.capture import internals
 from ortmodule.capture.aliases import Alias, View
-from ortmodule.capture.private import private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import is_dense, memory_order, overlaps_itself
-from ortmodule.capture.work import matrix_work
 from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
-
-FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
-unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
-TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
+from ortmodule.private import internals
+from ortmodule.private.fakes import FakeTensor, TorchDispatchMode, unset_fake_temporarily
+from ortmodule.private.work import matrix_work
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
 _WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
@@ -87,12 +83,12 @@ class Tracer(TorchDispatchMode):
         written = internals.written_arguments(op, arguments)
         changed = [x for position in written for x in internals.leaves(arguments[position]) if x is not None]
         is_empty = any(isinstance(x.numel(), int) and x.shape == (0,) for x in changed)
-        if is_empty and not op._schema.name.endswith("_"):  # as an observer's ranges are at first
+        if is_empty and not internals.name_of(op)[0].endswith("_"):  # as an observer's ranges are at first
             raise NotImplementedError("an operator writes to an empty tensor, which it may resize")
         given = [x for x in internals.leaves(arguments) if isinstance(x, Tensor)]
         returned = [x for x in internals.leaves(result) if x is not None]
         results = [x for x in returned if isinstance(x, Tensor) and not any(x is y for y in given)]
-        if not results and not changed and (returned or op._schema.returns):
+        if not results and not changed and (returned or internals.schema_of(op).returns):
             if op is aten._local_scalar_dense.default and isinstance(result, torch.SymInt | torch.SymFloat):
                 raise NotImplementedError("an operator reads a tensor's value into Python")
             return  # a question about sizes, or an operator that handed its argument back
@@ -114,7 +110,7 @@ class Tracer(TorchDispatchMode):
             else:
                 self.track(tensor, value)
         for tensor, value in zip(changed, new[len(results) :]):
-            is_statistic = not op._schema.is_mutable or (results and tensor is not arguments[0])
+            is_statistic = not internals.schema_of(op).is_mutable or (results and tensor is not arguments[0])
             alias = self.alias_of(tensor)
             self.has_writes = True
             self.hidden_writes += alias.is_data

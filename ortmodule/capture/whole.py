@@ -5,33 +5,31 @@ No call follows this one, so Dynamo's guards and graph breaks have no use here: 
 
 import contextlib
 import copy
-import re
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental import symbolic_shapes
 
-from ortmodule.capture import internals
 from ortmodule.capture.interpreter import tracing
-from ortmodule.capture.private import EXPORT, optional, private
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable, users_line
 from ortmodule.graph.values import new_value
-
-decomposition_table = private("torch._decomp.decomposition_table", EXPORT)
-ConstantSource = private("torch._dynamo.source.ConstantSource", EXPORT)
-FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", EXPORT)
-DataDependentOutputException = private("torch._subclasses.fake_tensor.DataDependentOutputException", EXPORT)
-DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutputShapeException", EXPORT)
-set_mkldnn = private("torch._C._set_mkldnn_enabled", EXPORT)  # the public switch can be frozen
+from ortmodule.private import internals
+from ortmodule.private.fakes import (
+    ConstantSource,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    as_for_export,
+    decomposition_table,
+)
 
 _READS_DATA = (
     symbolic_shapes.GuardOnDataDependentSymNode,
@@ -93,7 +91,7 @@ def _capture(
         for size, example in zip(fake.shape, x.shape)
         if isinstance(size, torch.SymInt)
     }
-    with restored(module), _as_for_export(), tracing(mode) as symbols, torch.no_grad():
+    with restored(module), as_for_export(), tracing(mode) as symbols, torch.no_grad():
         for part in module.modules():
             for table in (part._parameters, part._buffers):
                 table.update({name: stand_ins[id(x)] for name, x in table.items() if id(x) in stand_ins})
@@ -152,23 +150,6 @@ def _conditions(sizes: Any, ignored: set[int]) -> list[Any]:
     return [condition for condition in dict.fromkeys(found) if str(condition) != "True"]
 
 
-@contextlib.contextmanager
-def _as_for_export() -> Iterator[None]:
-    """Libraries skip their checks of values when they see these flags, and torch its device-specific fused layers."""
-    attention = torch.backends.mha
-    with contextlib.ExitStack() as stack:
-        if session_flags := optional("torch.compiler._session_flags"):
-            keys = (optional(f"torch.compiler._IS_{name}") for name in ("COMPILING", "EXPORTING"))
-            stack.enter_context(session_flags(*keys))
-        else:
-            stack.enter_context(mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
-        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-        attention.set_fastpath_enabled(False)
-        stack.callback(set_mkldnn, torch.backends.mkldnn.enabled)
-        set_mkldnn(False)
-        yield
-
-
 class _Decomposer(Tracer):
     """Opens each operator that has no translation. Nodes get the name of the operator that the model itself called."""
 
@@ -192,7 +173,7 @@ class _Decomposer(Tracer):
                 raise NotImplementedError("a size of one is squeezed")
         if not self._open:
             place = users_line(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
-            self.recorder.g.metadata = {"operator": re.sub(r"\.default$", "", str(op)), "source": place}
+            self.recorder.called, self.recorder.g.facts.source = str(op).removesuffix(".default"), place
         parts = None if op in self._open else self._parts_of(op)
         self._open.append(op)
         known = len(self._guards)

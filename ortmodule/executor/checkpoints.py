@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.capture import internals
-from ortmodule.executor.stages import Stage
+from ortmodule.graph.compiled import Stage
+from ortmodule.private import internals
 
 _TOKEN_SHAPE = (0, 1, 0, 1, 0)  # like no other tensor's, so that the checkpoint would notice a wrong pair
 

@@ -3,91 +3,91 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from graph_transformers.passes import has_effect, remove_dead_nodes
-from ortmodule.capture import internals
+from graph_transformers.facts import facts
+from graph_transformers.passes import effect_of, remove_dead_nodes
 from ortmodule.executor.profiling import Profile, watched
-from ortmodule.executor.program import Program, emit, place_on_host
+from ortmodule.executor.program import Program, emit
+from ortmodule.executor.saved import Saved
 from ortmodule.graph.builder import Builder
+from ortmodule.graph.compiled import Cut, Lowered
 from ortmodule.graph.copying import ancestors, extract
-from ortmodule.graph.values import HOST, device_of, inputs_of, name_of, operator_of
-from ortmodule.saved import Saved
+from ortmodule.graph.values import HOST, YIELD, device_of, inputs_of, name_of, operator_of, values_by_name
+from ortmodule.private import internals
 from ortmodule_kernels import choice
-
-YIELD = "com.microsoft::YieldOp"
 
 
 class Plan:
-    """`lower` edits the graph of each range in place, to make it fast. Without it, runs are differentiable."""
+    """`lower` edits the graph of each range in place, to make it fast. Without it, runs are differentiable.
+
+    `lowered` has the ranges that were made before, and gets the new ones.
+    """
 
     def __init__(
-        self, graph: ir.Graph, lower: Callable[[ir.Graph], None] | None = None, stop: list[Any] | None = None
+        self,
+        graph: ir.Graph,
+        lower: Callable[[ir.Graph], None] | None = None,
+        stop: list[Any] | None = None,
+        lowered: dict[Cut, Lowered] | None = None,
     ) -> None:
-        place_on_host(graph)
         self.graph, self.lower = graph, lower
         self.stop = [] if stop is None else stop  # the terminate flag
-        self.nodes = list(graph)
-        self.values = {name_of(v): v for v in [*graph.inputs, *(v for node in graph for v in node.outputs)]}
+        self.nodes, self.values = list(graph), values_by_name(graph)
         self.yield_position = next((i for i, n in enumerate(self.nodes) if operator_of(n) == YIELD), len(self.nodes))
         self.programs: list[Program] = []
         self.seconds = 0.0  # spent on making ranges, and on their first runs, which build and choose kernels
         self.saved: list[Saved] | None = None  # what the first call kept for backward
         self.is_replayed = False  # for a gradient that is differentiated again
+        self.tuning: bool | None = None  # whether kernels are timed, if not as in the rest of the process
         self.profile: Profile | None = None  # while a step is being timed
         self.on_failure: Callable[[Exception], None] | None = None  # of `lower`; the range then runs as it is
-        self._ranges: dict[Any, Range] = {}
+        self._lowered = {} if lowered is None else lowered
+        self._ranges: dict[Cut, Range] = {}
         self._lock = threading.RLock()
 
-    def range(
-        self,
-        name: str,
-        feeds: Iterable[str],
-        fetches: Iterable[str],
-        *,
-        absent: Collection[str] = (),
-        owned: Mapping[str, list[int] | None] | None = None,
-        donated: Collection[str] = (),
-        with_effects: bool = False,
-    ) -> "Range":
-        """The feeds in `absent` are gradients that did not arrive. What depends on them alone is not fetched.
-
-        Only nodes on a path to a fetch run; `with_effects` adds forward's random draws and checks. The range may
-        write to the feeds in `donated`.
-        """
-        feeds, fetches = tuple(dict.fromkeys(feeds)), tuple(dict.fromkeys(fetches))
-        key = feeds, fetches, tuple(absent), repr(owned), tuple(donated), with_effects
+    def range(self, name: str, feeds: Iterable[str], fetches: Iterable[str], **options: Any) -> "Range":
+        """`options` are the other fields of a `Cut`. Only nodes on a path to a fetch run."""
+        cut = Cut(name, tuple(dict.fromkeys(feeds)), tuple(dict.fromkeys(fetches)), **options)
         with self._lock:
-            if key not in self._ranges:
+            if cut not in self._ranges:
                 start = time.perf_counter()
-                self._ranges[key] = self._compile(name, feeds, fetches, absent, owned or {}, donated, with_effects)
+                self._ranges[cut] = made = self._compile(cut)
+                self.programs.append(made.program)
                 self.seconds += time.perf_counter() - start
-            return self._ranges[key]
+            return self._ranges[cut]
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """Run a whole graph that has no YieldOp."""
         state = PartialGraphExecutionState(self, dict(zip(map(name_of, self.graph.inputs), inputs, strict=True)))
         return state.run_to([name_of(value) for value in self.graph.outputs])
 
-    def _compile(
-        self,
-        name: str,
-        feeds: Sequence[str],
-        fetches: Sequence[str],
-        absent: Collection[str],
-        owned: Mapping[str, list[int] | None],
-        donated: Collection[str],
-        with_effects: bool,
-    ) -> "Range":
-        if unknown := [name for name in (*feeds, *fetches) if name not in self.values]:
+    def _compile(self, cut: Cut) -> "Range":
+        if cut in self._lowered:
+            return self._emit(cut, self._lowered[cut])
+        lowered = self._extract(cut)
+        try:
+            if self.lower:
+                self.lower(lowered.graph)
+            made = self._emit(cut, lowered)
+        except Exception as error:
+            if self.on_failure is None:
+                raise
+            self.on_failure(error)  # in backward, it is too late for eager
+            return self._emit(cut, self._extract(cut))
+        self._lowered[cut] = lowered
+        return made
+
+    def _extract(self, cut: Cut) -> Lowered:
+        if unknown := [name for name in (*cut.feeds, *cut.fetches) if name not in self.values]:
             raise KeyError(f"the graph has no value named {unknown[0]!r}")
-        inputs, outputs = ([self.values[name] for name in names] for names in (feeds, fetches))
-        effects = [node for node in self.nodes[: self.yield_position] if with_effects and has_effect(node)]
+        inputs, outputs = ([self.values[name] for name in names] for names in (cut.feeds, cut.fetches))
+        effects = [node for node in self.nodes[: self.yield_position] if cut.is_forward and effect_of(node)]
         fed = set(inputs)
         needed = {*effects, *ancestors([*outputs, *(v for node in effects for v in inputs_of(node))], stop_at=fed)}
         positions = [position for position, node in enumerate(self.nodes) if node in needed]
@@ -95,31 +95,22 @@ class Plan:
         for value in [*outputs, *(value for node in nodes for value in inputs_of(node))]:
             if value not in fed and (value.is_graph_input() or operator_of(value.producer()) == YIELD):
                 raise KeyError(f"{value.name!r} is needed, and is neither fed nor live")
+        graph = extract(cut.name, nodes, inputs, outputs)
+        for value in graph.inputs:
+            facts(value).donated = value.name in cut.donated
+        missing = _drop_absent(graph, {v for v in graph.inputs if v.name in cut.absent}) if cut.absent else []
+        fetches = [name for name, is_missing in itertools.zip_longest(cut.fetches, missing) if not is_missing]
+        return Lowered(graph, fetches, positions[-1] + 1 if positions else 0)
 
-        def make(lower: Callable[[ir.Graph], None] | None) -> Program:
-            graph = extract(name, nodes, inputs, outputs)
-            for value in graph.inputs:
-                value.meta["donated"] = value.name in donated
-            missing = _drop_absent(graph, {v for v in graph.inputs if v.name in absent}) if absent else []
-            given = [name for name in feeds if name not in absent]
-            wanted = [name for name, is_missing in itertools.zip_longest(fetches, missing) if not is_missing]
-            if lower:
-                lower(graph)
-            return emit(graph, given, wanted, owned, fast=self.lower is not None, is_forward=with_effects)
-
-        try:
-            self.programs.append(make(self.lower))
-        except Exception as error:
-            if self.on_failure is None:
-                raise
-            self.on_failure(error)  # in backward, it is too late for eager
-            self.programs.append(make(None))
-        return Range(self.programs[-1], positions[-1] + 1 if positions else 0)
+    def _emit(self, cut: Cut, lowered: Lowered) -> "Range":
+        feeds = [name for name in cut.feeds if name not in cut.absent]
+        program = emit(lowered.graph, feeds, lowered.fetches, dict(cut.owned), self.lower is not None, cut.is_forward)
+        return Range(program, lowered.end)
 
 
 def _drop_absent(graph: ir.Graph, absent: set[ir.Value]) -> list[bool]:
     """Remove the absent inputs, and what has no other gradient to work on. Says which outputs went with them."""
-    present = {value for value in graph.inputs if value.meta.get("is_gradient")} - absent
+    present = {value for value in graph.inputs if facts(value).is_gradient} - absent
     for node in graph:
         if not absent.isdisjoint(node.inputs) and present.isdisjoint(node.inputs):
             absent.update(node.outputs)
@@ -144,10 +135,9 @@ def _drop_absent(graph: ir.Graph, absent: set[ir.Value]) -> list[bool]:
     return missing
 
 
-class Range:
-    def __init__(self, program: Program, end: int) -> None:
-        self.program = program
-        self.end = end  # the position after its last node
+class Range(NamedTuple):
+    program: Program
+    end: int  # the position after its last node
 
 
 class PartialGraphExecutionState:
@@ -174,11 +164,11 @@ class PartialGraphExecutionState:
             if program.kernels is None:
                 start = time.perf_counter()
                 with internals.unobserved(), choice.recording() as used:
-                    run(self.values, self.plan.stop)
+                    choice.run_steadily(self.plan.tuning, run, self.values, self.plan.stop)
                 self.plan.seconds += time.perf_counter() - start
                 program.kernels = used
             else:
-                choice.run_steadily(run, self.values, self.plan.stop)
+                choice.run_steadily(self.plan.tuning, run, self.values, self.plan.stop)
         self.position = max(self.position, part.end)
 
     def run_to(self, fetches: Sequence[str], device: torch.device | str | None = None) -> list[Any]:

@@ -9,18 +9,17 @@ import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from graph_transformers.facts import facts
 from graph_transformers.inference import constant_of
 from ortmodule.graph.values import (
-    DOUBLE,
     HOST,
-    INT64,
     TORCH_DTYPES,
     attributes_of,
     device_of,
@@ -29,8 +28,10 @@ from ortmodule.graph.values import (
     operator_of,
     rank_of,
 )
-from ortmodule.operators.host import ON_HOST
-from ortmodule.operators.table import OPERATORS, Call, Wants, bind
+from ortmodule.operators.contests import bind_contest
+from ortmodule.operators.host import can_run_on_host, place_on_host
+from ortmodule.operators.table import Call, Wants, bind, traits_of
+from ortmodule.operators.tally import Tally
 from ortmodule.operators.views import copy
 
 _numbers = itertools.count()
@@ -38,6 +39,14 @@ _numbers = itertools.count()
 
 class Terminated(RuntimeError):
     """A run was stopped between two nodes by `ortmodule.terminate`."""
+
+
+class Site(NamedTuple):
+    """A call of a kernel."""
+
+    variable: str  # under which the program finds the kernel
+    node: ir.Node
+    tally: Tally | None
 
 
 @dataclass(eq=False)
@@ -52,33 +61,15 @@ class Program:
     source: str
     namespace: dict[str, Any]
     run: Callable[[dict[str, Any], list[Any]], None]
-    calls: dict[str, ir.Node]  # the kernels in `namespace`, each with the first node that calls it
+    sites: dict[int, Site]  # by the number of the line in `source`
     kernels: list[tuple[str, str]] | None = field(default=None)  # (operator, candidate), as chosen in the first run
-
-
-def place_on_host(graph: ir.Graph) -> None:
-    """Mark the values that are computed from sizes alone."""
-    for node in graph:
-        operator, output = operator_of(node), node.outputs[0] if node.outputs else None
-        if output is None or output.is_graph_output() or operator == "Identity":
-            continue
-        exact = output.dtype in (INT64, DOUBLE) or (operator == "Cast" and dtype_of(output).is_floating_point())
-        from_sizes = _can_run_on_host(node) and any(device_of(value) == HOST for value in inputs_of(node))
-        if operator in ON_HOST or (from_sizes and exact and rank_of(output) <= 1):
-            output.meta["device"] = HOST
-
-
-def _can_run_on_host(node: ir.Node) -> bool:
-    return OPERATORS[operator_of(node)].on_host is not None and all(
-        device_of(value) == HOST or value.const_value is not None for value in inputs_of(node)
-    )
 
 
 def emit(
     graph: ir.Graph,
     feeds: Sequence[str],
     fetches: Sequence[str],
-    owned: Mapping[str, list[int] | None],
+    owned: Mapping[str, Sequence[int] | None],
     fast: bool,
     is_forward: bool,
 ) -> Program:
@@ -99,7 +90,7 @@ def emit(
     source = "\n    ".join([f"def {name}(values, stop):", *writer.lines, "return"]) + "\n"
     file = f"<ortmodule {name} {next(_numbers)}>"
     exec(compile(source, file, "exec"), writer.namespace)
-    program = Program(name, graph, source, writer.namespace, writer.namespace[name], writer.calls)
+    program = Program(name, graph, source, writer.namespace, writer.namespace[name], writer.sites)
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
     weakref.finalize(program, linecache.cache.pop, file, None)
     return program
@@ -123,7 +114,7 @@ class _Writer:
         self.fast = fast
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"terminate": _terminate}
-        self.calls: dict[str, ir.Node] = {}
+        self.sites: dict[int, Site] = {}
         self._names: dict[Any, str] = {}
         self._variables: dict[ir.Value, str] = {}
         self._uses = collections.Counter([*(value for node in graph for value in inputs_of(node)), *graph.outputs])
@@ -137,11 +128,11 @@ class _Writer:
         self.lines.append(f"{statement}; del {', '.join(finished)}" if finished else statement)
 
     def write_node(self, node: ir.Node) -> None:
-        on_host = bool(node.outputs) and device_of(node.outputs[0]) == HOST and _can_run_on_host(node)
-        if on_host and (function := OPERATORS[operator_of(node)].on_host):
+        on_host = bool(node.outputs) and device_of(node.outputs[0]) == HOST and can_run_on_host(node)
+        if on_host and (function := traits_of(node).on_host):
             call = Call(function, [Wants.PYTHON] * len(node.inputs), attributes_of(node))
         else:
-            call = bind(node, fast=self.fast)
+            call = bind_contest(node) if facts(node).contested else bind(node, fast=self.fast)
         device = next((d for d in map(device_of, [*node.outputs, *inputs_of(node)]) if d != HOST), "cpu")
         arguments = [self._argument(value, wants, device) for value, wants in zip(node.inputs, call.wants, strict=True)]
         arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
@@ -150,8 +141,6 @@ class _Writer:
             statement = arguments[0]
         else:
             statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
-            if not on_host:
-                self.calls.setdefault(self._global(call.function, label), node)
         if node.outputs:
             statement = f"{', '.join(map(self.variable, node.outputs))} = {statement}"
         if call.is_view:
@@ -159,11 +148,13 @@ class _Writer:
             self._roots.update(dict.fromkeys(node.outputs, frozenset().union(*map(self._roots_of, tensors))))
         elif not on_host:
             self.lines.append("if stop: terminate(stop)")
+        if not on_host and operator_of(node) != "Identity":
+            self.sites[len(self.lines) + 2] = Site(self._global(call.function, label), node, call.tally)
         self._uses.subtract(inputs_of(node))
         self.line(statement, [*inputs_of(node), *node.outputs])
 
     def write_fetches(
-        self, fetches: dict[str, ir.Value], owned: Mapping[str, list[int] | None], is_forward: bool
+        self, fetches: dict[str, ir.Value], owned: Mapping[str, Sequence[int] | None], is_forward: bool
     ) -> None:
         shared = {root for name, value in fetches.items() if name not in owned for root in self._roots_of(value)}
         taken: set[ir.Value] = set()
@@ -171,8 +162,8 @@ class _Writer:
             on_host = device_of(value) == HOST
             text = self._argument(value, Wants.PYTHON if on_host else Wants.TENSOR, device_of(value))
             if name in owned and not on_host:
-                roots, order = self._roots_of(value), owned[name]
-                foreign = any(root.producer() is None and not root.meta.get("donated") for root in roots)
+                roots, order = self._roots_of(value), None if (given := owned[name]) is None else list(given)
+                foreign = any(root.producer() is None and not facts(root).donated for root in roots)
                 if foreign or roots & taken or (not is_forward and roots & shared):
                     text = f"{self._global(copy, 'copy')}({text}, order={order})"
                 else:

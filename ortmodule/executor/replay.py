@@ -7,14 +7,15 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ortmodule.capture import internals
+from graph_transformers.facts import Effect, facts
+from graph_transformers.passes import effect_of
 from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpoint
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.staleness import is_stale
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import extract
 from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, name_of
-from ortmodule.operators.table import PIECEWISE_LINEAR
+from ortmodule.private import internals
 
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: backward with "
@@ -33,12 +34,12 @@ class Replay:
         """A copy of the graph in which each activation's gradient depends on the activation, with slope zero."""
         fast = self.fast
         graph = extract("replay", fast.nodes, fast.graph.inputs, fast.graph.outputs)
-        activations: dict[str, ir.Value] = {}
+        activations: dict[int, ir.Value] = {}
         for position, node in enumerate(list(graph)):
-            if number := node.metadata_props.get(PIECEWISE_LINEAR):
+            if (number := facts(node).activation) is not None:
                 if position < fast.yield_position:
                     activations[number] = node.outputs[0]
-                elif "is_gradient" in node.outputs[0].meta and number in activations:
+                elif facts(node.outputs[0]).is_gradient and number in activations:
                     g, dy = Builder(graph, before=node), inputs_of(node)[-1]
                     node.replace_input_with(
                         2, g.Where(g.constant(False), g.cast(activations[number], dtype_of(dy)), dy)
@@ -49,14 +50,14 @@ class Replay:
     def activations(self) -> list[str]:
         """What the backward of `plan` reads beside the saved values."""
         forward = self.fast.nodes[: self.fast.yield_position]
-        return [name_of(node.outputs[0]) for node in forward if node.metadata_props.get(PIECEWISE_LINEAR)]
+        return [name_of(node.outputs[0]) for node in forward if facts(node).activation is not None]
 
     def remember(self, inputs: list[Any]) -> "ReplayedCall":
         return ReplayedCall(self, inputs)
 
 
 def generators_of(plan: Plan) -> list[torch.Generator]:
-    draws = [node for node in plan.nodes if node.metadata_props.get("effect") in ("random", "other")]
+    draws = [node for node in plan.nodes if effect_of(node) in (Effect.RANDOM, Effect.OTHER)]
     devices = {n.attributes.get_string("generator") or device_of(v) for n in draws for v in n.outputs} - {HOST}
     return [_generator_of(torch.device(device)) for device in sorted(devices)]
 
@@ -84,7 +85,7 @@ class ReplayedCall:
             raise RuntimeError(_CHANGED)
         replay.count += not self.replayed
         self.replayed = True
-        forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], with_effects=True)
+        forward = replay.plan.range("replay", replay.inputs, [*replay.saved, *replay.activations], is_forward=True)
         with torch.enable_grad():
             values = self.run_again(replay.plan, forward)
         if not self.checkpointed and is_stale(kept, values, self.run_fast_again):  # a checkpoint kept none

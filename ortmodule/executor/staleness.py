@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.capture.saved_tensors import saved_by
 from ortmodule.operators.autograd import Recording
+from ortmodule.private.saved_tensors import saved_by
 
 _LEAST_ROUNDING = 2e-5  # of a tensor's norm
 

@@ -2,34 +2,56 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortmodule.capture import internals
-from ortmodule.capture.layouts import GradientLayouts
+from graph_transformers.facts import facts
+from ortmodule.executor import custom_gradient  # noqa: F401  (fills the table)
 from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpoint
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
-from ortmodule.executor.stages import Stage, split_backward
+from ortmodule.executor.saved import measure_saved
+from ortmodule.graph.compiled import Compiled, Stage
 from ortmodule.graph.values import inputs_of, name_of
-from ortmodule.saved import measure_saved
-from ortmodule.skipping.shortcuts import closed_routes, watches_among
-
-SMALLEST_STAGE = 4 << 20  # bytes of gradients. A stage costs tens of microseconds, which only DDP repays below this.
+from ortmodule.operators.shortcuts import closed_routes, watches_among
+from ortmodule.private import internals
 
 _Orders = tuple[tuple[int, tuple[int, ...]], ...]  # inputs, each with an order of axes
+# From the strides of the gradients that have arrived, by output, to the order of axes that eager gives each input's
+OrdersInEager = Callable[[Mapping[int, Sequence[int]]], Mapping[int, list[int]]]
+
+
+def step_for(
+    compiled: Compiled,
+    lower: Callable[[ir.Graph], None],
+    stop: list[Any] | None = None,
+    orders_in_eager: OrdersInEager = lambda strides: {},
+) -> "InferenceStep | TrainingStep":
+    """`executor.boundary.run_inside` calls it."""
+    plan = Plan(compiled.graph, lower, stop, compiled.ranges)
+    return TrainingStep(plan, compiled.stages, orders_in_eager) if compiled.stages else InferenceStep(plan)
+
+
+def _order_of(value: ir.Value) -> tuple[int, ...] | None:
+    return None if (order := facts(value).order) is None else tuple(order)
+
+
+def _forward_range(plan: Plan, results: Sequence[ir.Value], saved: Sequence[str] = ()) -> Range:
+    owned = {name_of(value): _order_of(value) for value in results}
+    inputs = map(name_of, plan.graph.inputs)
+    return plan.range("forward", inputs, [*owned, *saved], owned=tuple(owned.items()), is_forward=True)
 
 
 class InferenceStep:
-    def __init__(self, plan: Plan, orders: Sequence[list[int] | None]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.inputs = [name_of(value) for value in plan.graph.inputs]
         self.outputs = [name_of(value) for value in plan.graph.outputs]
-        owned = dict(zip(self.outputs, orders))
-        self.forward = plan.range("forward", self.inputs, self.outputs, owned=owned, with_effects=True)
+        self.forward = _forward_range(plan, plan.graph.outputs)
 
     def __call__(self, inputs: list[Any], views: Any = None) -> tuple[list[Any], None]:
         values = _run_forward(self, inputs)
@@ -37,29 +59,16 @@ class InferenceStep:
 
 
 class TrainingStep:
-    def __init__(
-        self,
-        plan: Plan,
-        orders: Sequence[list[int] | None],
-        trainable: list[int],
-        input_orders: Sequence[list[int] | None],
-        layouts: GradientLayouts,
-    ) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, stages: Sequence[Stage], orders_in_eager: OrdersInEager) -> None:
+        self.plan, results = plan, inputs_of(plan.nodes[plan.yield_position])
         self.inputs = [name_of(value) for value in plan.graph.inputs]
-        self.outputs = [name_of(value) for value in inputs_of(plan.nodes[plan.yield_position])]
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        stages = split_backward(plan, trainable, 0 if distributed else SMALLEST_STAGE)
+        self.outputs = [name_of(value) for value in results]
         saved = [name for stage in stages for name in (*stage.saved, *stage.sizes, *stage.recordings)]
-        owned = dict(zip(self.outputs, orders))
-        self.forward = plan.range("forward", self.inputs, [*self.outputs, *saved], owned=owned, with_effects=True)
+        self.forward = _forward_range(plan, results, saved)
         self.replay = Replay(plan, self.forward, self.inputs, saved)
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
-        self.stages = [
-            _StageRunner(plan, stage, number, input_orders, layouts)
-            for number, stage in zip(range(len(stages))[::-1], stages)
-        ]
+        self.stages = [_StageRunner(plan, stages, index, orders_in_eager) for index in range(len(stages))]
 
     def __call__(
         self, inputs: list[Any], views: dict[int, Callable[[list[Any]], Tensor]]
@@ -87,20 +96,20 @@ class TrainingStep:
             self.plan.saved = measure_saved(self.saved, values, inputs)
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
         outputs = [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
-        tokens: dict[tuple[Stage, Stage], Tensor] = {}
-        for runner in self.stages:
+        tokens: dict[tuple[int, int], Tensor] = {}
+        for own, runner in enumerate(self.stages):
             stage = runner.stage
             results = _apply_stage(
                 (runner, values, outputs, call),
                 *[inputs[index] for index in stage.inputs],
                 *[outputs[index] for index in stage.inner_outputs],
-                *[tokens[stage, receiver] for receiver in stage.sends],
+                *[tokens[own, receiver] for receiver in stage.sends],
                 *[inputs[index] for index in stage.holds],
             )
             for index, result in zip(stage.outputs, results):
                 outputs[index] = views.pop(index)(outputs) if index in views else result
             for sender, token in zip(stage.receives, results[len(stage.outputs) :]):
-                tokens[sender, stage] = token
+                tokens[sender, own] = token
         for name in self.watches:
             values[name].show(outputs)
         return outputs
@@ -173,12 +182,13 @@ def _carry(values: dict[str, Any]) -> Tensor | None:
 
 
 class _StageRunner:
-    def __init__(
-        self, plan: Plan, stage: Stage, number: int, input_orders: Sequence[list[int] | None], layouts: GradientLayouts
-    ) -> None:
-        self.plan, self.stage, self.name = plan, stage, f"backward{number}"
-        self._input_orders, self._layouts = input_orders, layouts
-        self._matrices = [index for index in stage.inputs if len(input_orders[index] or ()) > 1]
+    def __init__(self, plan: Plan, stages: Sequence[Stage], index: int, orders_in_eager: OrdersInEager) -> None:
+        self.plan, self.name = plan, f"backward{len(stages) - 1 - index}"
+        self.stage = stage = stages[index]
+        self._donated = tuple(name for sender in stage.receives for name in stages[sender].donates)
+        self._input_orders = {index: _order_of(plan.graph.inputs[index]) for index in stage.inputs}
+        self._find_orders = orders_in_eager
+        self._matrices = [index for index, order in self._input_orders.items() if len(order or ()) > 1]
         self._watches = watches_among(plan.values[name] for name in stage.sizes)
         self._ranges: dict[tuple[Plan, tuple[str, ...], _Orders], Range] = {}
         self.seen: set[str] = set()  # the gradients that have ever arrived
@@ -217,17 +227,17 @@ class _StageRunner:
             seen = [index for index in seen if internals.has_visible_gradient(call.inputs[index])]
         if not seen:
             return ()
-        orders = self._layouts.orders(call.strides)
-        return tuple((i, tuple(orders[i])) for i in seen if i in orders and orders[i] != self._input_orders[i])
+        orders = self._find_orders(call.strides)
+        return tuple((i, tuple(orders[i])) for i in seen if i in orders and tuple(orders[i]) != self._input_orders[i])
 
     def _specialise(self, plan: Plan, arrived: Sequence[str], in_eager: _Orders, also_fed: Sequence[str]) -> Range:
         stage = self.stage
         closed = [route for name in self._watches for route in closed_routes(plan.values[name], name in arrived)]
         feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings, *also_fed]
-        absent = [name for name in (*stage.arriving(), *closed) if name not in arrived]
-        orders = dict(enumerate(self._input_orders)) | {index: list(order) for index, order in in_eager}
-        owned: dict[str, list[int] | None] = dict.fromkeys(stage.donates)
+        absent = tuple(name for name in (*stage.arriving(), *closed) if name not in arrived)
+        orders = self._input_orders | dict(in_eager)
+        owned: dict[str, tuple[int, ...] | None] = dict.fromkeys(stage.donates)
         for index, name in stage.inputs.items():
-            owned[name] = None if plan.values[name].meta.get("sparse") else orders[index]
-        donated = [name for sender in stage.receives for name in sender.donates]
-        return plan.range(self.name, feeds, stage.leaving(), absent=absent, owned=owned, donated=donated)
+            owned[name] = None if facts(plan.values[name]).sparse else orders[index]
+        options = {"absent": absent, "owned": tuple(owned.items()), "donated": self._donated}
+        return plan.range(self.name, feeds, stage.leaving(), **options)

@@ -1,1 +1,1 @@
-"""Building and copying typed ONNX graphs."""
+"""The program as data: typed ONNX graphs, and `Compiled`."""

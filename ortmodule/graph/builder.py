@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graph_transformers.facts import NodeFacts, facts
 from graph_transformers.inference import OPSET, constant_of, infer_types
 from ortmodule.graph import sizes
 from ortmodule.graph.values import (
@@ -48,8 +49,17 @@ class Builder:
         self.before = before
         self._after: ir.Node | None = None
         self.device = "cpu"  # of nodes that read only sizes and constants
-        self.metadata: dict[str, str] = {}
+        self.facts = NodeFacts({})  # that each new node gets
         self._made: dict[Hashable, ir.Value] = {}
+
+    @classmethod
+    def beside(cls, node: ir.Node) -> "Builder":
+        """For nodes that take over some of `node`'s work: they go before it and share its facts, but not its effect."""
+        assert isinstance(node.graph, ir.Graph)
+        g = cls(node.graph, before=node)
+        g.facts.copy_from(node)
+        g.facts.effect = None
+        return g
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -80,7 +90,7 @@ class Builder:
         result = ir.Value()
         if shape is not None:
             result.dtype, result.shape = dtype or inputs[0].dtype, ir.Shape(shape)
-        result.meta["device"] = device or self._device_for(inputs)
+        facts(result).device = device or self._device_for(inputs)
         infer_types(self._add(operator, inputs, [result], attributes))
         return result
 
@@ -203,12 +213,12 @@ class Builder:
         ]
 
     def _device_for(self, inputs: Sequence[ir.Value | None]) -> str:
-        devices = [d for v in inputs if v is not None and (d := v.meta.get("device", HOST)) != HOST]
+        devices = [d for v in inputs if v is not None and (d := facts(v).device) not in ("", HOST)]
         return next((device for device in devices if device != "cpu"), devices[0] if devices else self.device)
 
     def _add(self, operator: str, inputs: list[Any], outputs: list[ir.Value], attributes: dict[str, Any]) -> ir.Node:
         domain, _, op_type = operator.rpartition("::")
         present = {name: value for name, value in attributes.items() if value is not None and value != []}
-        node = ir.node(op_type, inputs, present, domain=domain, outputs=outputs, metadata_props=dict(self.metadata))
+        node = ir.node(op_type, inputs, present, domain=domain, outputs=outputs, metadata_props=dict(self.facts.stored))
         self.place(node)
         return node

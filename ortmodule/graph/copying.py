@@ -9,9 +9,7 @@ from ortmodule.graph.values import inputs_of
 
 
 def copy_value(value: ir.Value, name: str | None) -> ir.Value:
-    copy = ir.Value(name=name, type=value.type, shape=value.shape)
-    copy.meta.update(value.meta)
-    return copy
+    return ir.Value(name=name, type=value.type, shape=value.shape, metadata_props=dict(value.metadata_props))
 
 
 def _copy_attribute(attribute: ir.Attr) -> ir.Attr:
@@ -68,3 +66,17 @@ def extract(name: str, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], out
         constant = value.const_value if value not in copies else None
         g.graph.outputs.append(copies[value] if constant is None else g.Identity(g.constant(constant.numpy())))
     return g.graph
+
+
+def move_contents(source: ir.Graph, target: ir.Graph) -> None:
+    """`target` loses all that it has, and takes all that `source` has."""
+    nodes, inputs, outputs, constants = [*source], [*source.inputs], [*source.outputs], [*source.initializers.values()]
+    for graph in (source, target):
+        for part in (graph.inputs, graph.outputs, graph.initializers):
+            part.clear()
+        graph.remove(list(graph))
+    target.inputs.extend(inputs)
+    for value in constants:
+        target.register_initializer(value)
+    target.extend(nodes)
+    target.outputs.extend(outputs)

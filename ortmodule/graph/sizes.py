@@ -1,19 +1,20 @@
 """Symbolic sizes. A dimension's text is a Python expression over symbols, and is computed by ordinary ONNX nodes."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Dim
 
-if TYPE_CHECKING:
-    from ortmodule.graph.builder import Builder
+
+class Builder(Protocol):
+    """The one in builder.py, which calls on this file."""
+
+    def __getattr__(self, name: str) -> Any: ...
 
 
 def _floor_divide(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
+from graph_transformers.facts import HOST, Role, facts
+from graph_transformers.passes import operator_of
+
 Dim = int | ir.SymbolicDim
 
-HOST = "host"  # the device of sizes, seeds and Python scalars: they are Python numbers when the program runs
+YIELD = "com.microsoft::YieldOp"  # where a training graph pauses between forward and backward
 
 BOOL, INT64, FLOAT, DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -56,7 +59,7 @@ def rank_of(value: ir.Value) -> int:
 
 
 def device_of(value: ir.Value) -> str:
-    return value.meta.get("device") or "cpu"
+    return facts(value).device or "cpu"
 
 
 def type_of(value: ir.Value) -> Type:
@@ -65,7 +68,7 @@ def type_of(value: ir.Value) -> Type:
 
 def new_value(of: Type, name: str | None = None) -> ir.Value:
     value = ir.Value(name=name, type=ir.TensorType(of.dtype), shape=ir.Shape(of.shape))
-    value.meta["device"] = of.device
+    facts(value).device = of.device
     return value
 
 
@@ -79,11 +82,28 @@ def can_have_gradient(value: ir.Value) -> bool:
     return (dtype.is_floating_point() or TORCH_DTYPES[dtype].is_complex) and device_of(value) != HOST
 
 
-def operator_of(node: ir.Node | None) -> str:
-    """`Mul` for a standard operator, `domain::Name` for any other, and nothing for no node."""
-    if node is None:
-        return ""
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+def is_state(value: ir.Value) -> bool:
+    return facts(value).role in (Role.PARAMETER, Role.BUFFER)
+
+
+def is_private(value: ir.Value) -> bool:
+    """Whether one node alone needs it."""
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def is_training(graph: ir.Graph) -> bool:
+    return any(facts(value).requires_grad for value in graph.inputs)
+
+
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    return {name_of(value): value for value in [*graph.inputs, *(value for node in graph for value in node.outputs)]}
+
+
+def split_at_yield(graph: ir.Graph) -> tuple[list[ir.Node], ir.Node, list[ir.Node]]:
+    """A training graph's forward, its YieldOp and its backward."""
+    nodes = list(graph)
+    pause = next(index for index, node in enumerate(nodes) if operator_of(node) == YIELD)
+    return nodes[:pause], nodes[pause], nodes[pause + 1 :]
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.capture.opaque import driver, real_tensors
 from ortmodule.interchange.definitions.table import Form, Kind
 from ortmodule.interchange.nodes import Graph, Node
 from ortmodule.interchange.numbers import Numbers, compute_on_sizes
+from ortmodule.private.opaque import driver, real_tensors
 
 READS_TYPE_OF = {"Shape": 0, "Size": 0, "CastLike": 1}  # the input whose elements these operators do not look at
 

@@ -14,18 +14,19 @@ from onnx_ir.passes.common import NameFixPass
 from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor, nn
 
+from graph_transformers.facts import facts
 from graph_transformers.inference import OPSET
-from ortmodule.calls import named_arguments
-from ortmodule.capture import internals
 from ortmodule.capture.whole import Whole, capture_whole, restored
+from ortmodule.compiler.markers import drop_markers
 from ortmodule.fallback import Cause, Uncapturable
 from ortmodule.graph.cleanup import clean_up
+from ortmodule.graph.serialization import IR_VERSION
 from ortmodule.graph.values import ONNX_DTYPES, name_of, operator_of
 from ortmodule.interchange.decompositions import DECOMPOSITIONS
 from ortmodule.interchange.importing import OnnxModule
 from ortmodule.interchange.standard_forms import translations_for_export
-from ortmodule.lowering import drop_markers
-from ortmodule.saving import IR_VERSION
+from ortmodule.private import internals
+from ortmodule.session.calls import named_arguments
 from ortmodule.wrapper import unwrap
 
 MAX_INLINE_BYTES = 2**31 - 2**27  # of weights; protobuf's limit is 2 GB, and the nodes need room too
@@ -135,13 +136,13 @@ def _unused(name: str, taken: Container[str]) -> str:
 def _keep_standard_operators(graph: ir.Graph, title: str) -> None:
     names = [value.name for value in graph.outputs]
     for node in graph:
-        node.metadata_props.pop("effect", None)  # a check or a draw that no output reads is not exported
+        facts(node).effect = None  # a check or a draw that no output reads is not exported
         if operator_of(node) in ("ortmodule::Copy", "ortmodule::Memcpy"):
             node.domain, node.op_type = "", "Identity"
             node.attributes.clear()
     drop_markers(graph)
     clean_up(graph)
-    if foreign := {node.metadata_props["operator"]: node.metadata_props["source"] for node in graph if node.domain}:
+    if foreign := {facts(node).operator: facts(node).source for node in graph if node.domain}:
         listed = ", ".join(str(Cause(operator, place)) for operator, place in foreign.items())
         raise NotImplementedError(f"cannot export {title}: ONNX has no standard form for {listed}")
     graph.opset_imports.clear()
@@ -149,10 +150,11 @@ def _keep_standard_operators(graph: ir.Graph, title: str) -> None:
     for value, name in zip(graph.outputs, names):
         value.name = name
     for node in graph:
-        node.metadata_props.clear()  # they hold this machine's paths
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None  # written before the run had shown which sizes are equal
+    for each in (*graph.inputs, *graph, *(value for node in graph for value in node.outputs)):
+        each.metadata_props.clear()  # facts hold this machine's paths and devices
 
 
 def _store_state(whole: Whole) -> None:

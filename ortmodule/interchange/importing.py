@@ -10,12 +10,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from ortmodule.capture.opaque import driver
 from ortmodule.graph.values import name_of
 from ortmodule.interchange.definitions.table import DTYPES
 from ortmodule.interchange.nodes import Translator
 from ortmodule.interchange.reading import File, blaming, read
 from ortmodule.interchange.schedule import Schedule, run_steps
+from ortmodule.private.opaque import driver
 from ortmodule.wrapper import ORTModule
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.capture.opaque import guard_scalar, is_concrete_int
+from ortmodule.private.opaque import guard_scalar, is_concrete_int
 
 
 @dataclass(frozen=True)

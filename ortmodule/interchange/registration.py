@@ -1,9 +1,6 @@
-"""Operators and kernels of the user's own."""
+"""Operators of the user's own."""
 
-import functools
-import hashlib
 import json
-import marshal
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -14,18 +11,14 @@ import torch
 from torch import Tensor
 
 from ortmodule.graph.builder import OPSETS, Builder
-from ortmodule.graph.values import Type, attributes_of, inputs_of, operator_of, type_of
+from ortmodule.graph.values import Type, attributes_of, inputs_of, type_of
 from ortmodule.interchange.definitions import quantized
 from ortmodule.interchange.definitions.table import DEFINITIONS, Kind, define
 from ortmodule.operators import table
-from ortmodule.operators.table import OPERATORS, Call, Function, Wants
-from ortmodule.signatures import signature_of
-from ortmodule_kernels.choice import Candidate, Choice, bucket
-
-_CONTESTED = "contested"  # the domain of nodes that have a user's candidate. No pass knows it, so none fuses them away.
+from ortmodule.operators.table import OPERATORS, Call, Wants
+from ortmodule.session.signatures import signature_of
 
 _OPERATORS: set[str] = set()
-_CANDIDATES: dict[str, dict[str, Candidate]] = {}
 
 
 def register_operator(
@@ -42,7 +35,7 @@ def register_operator(
     domain, is_built_in = name.partition("::")[0], name in DEFINITIONS and name not in _OPERATORS
     if is_built_in and DEFINITIONS[name].function.__module__ == quantized.__name__:
         is_built_in = False  # programs that had to define these for themselves keep working
-    if is_built_in or domain in ("ai.onnx", "ortmodule", "org.pytorch.aten", _CONTESTED):
+    if is_built_in or domain in ("ai.onnx", "ortmodule", "org.pytorch.aten"):
         raise ValueError(f"{name} is reserved; register_kernel adds an implementation to an existing operator")
     signature = signature_of(forward)
 
@@ -60,6 +53,8 @@ def register_operator(
             return str(error)
         return None
 
+    for each in (name, f"{name}Grad"):  # a notebook's cell may run again
+        OPERATORS.pop(each, None)
     op = _add_to_torch(name, forward, gradients, like or forward)
     _add_to_table(name, op, forward, gradients)
 
@@ -107,6 +102,8 @@ def _add_to_torch(
 
 
 def _add_to_table(name: str, op: Any, forward: Callable[..., Any], gradients: Callable[..., Any]) -> None:
+    table.TRANSLATIONS.pop(op, None)
+
     @table.translation(op)
     def translate(g: Builder, out: list[Type], inputs: list[ir.Value], attributes: str) -> Any:
         return g.node(name, inputs, out, **json.loads(attributes)).outputs
@@ -133,46 +130,3 @@ def _add_to_table(name: str, op: Any, forward: Callable[..., Any], gradients: Ca
             return found[0] if count == 1 else found
 
         return Call(run, [Wants.TENSOR] * len(node.inputs), attributes_of(node), is_view=True)
-
-
-def register_kernel(
-    operator: str, name: str, accepts: Callable[..., str | None] | None = None
-) -> Callable[[Function], Function]:
-    """A decorator that enters a candidate for an operator of the training graph, in graphs compiled from now on.
-
-    It takes the node's inputs and, as keywords, its attributes; `accepts` takes the same and gives None or a reason to
-    refuse. On first use for a size it is checked against the built-in kernel and timed, and runs only if it wins.
-    """
-    if operator not in OPERATORS or OPERATORS[operator].bind is None:
-        raise ValueError(f"no operator is named {operator!r}; the graphs of ortmodule.explain(model) show their names")
-    if name == "aten":
-        raise ValueError("'aten' is the name of the built-in kernel")
-
-    def register(function: Function) -> Function:
-        candidate = Candidate(name, function, accepts) if accepts else Candidate(name, function)
-        _CANDIDATES.setdefault(operator, {})[name] = candidate
-        table.binder(f"{_CONTESTED}::{operator}")(functools.partial(_bind_contest, operator))
-        return function
-
-    return register
-
-
-def set_aside_contested(graph: ir.Graph) -> None:
-    for node in graph if _CANDIDATES else ():
-        if operator_of(node) in _CANDIDATES:
-            node.domain, node.op_type = _CONTESTED, operator_of(node)
-
-
-def _bind_contest(operator: str, node: ir.Node) -> Call:
-    usual = (OPERATORS[operator].bind_fast or OPERATORS[operator].bind)(node)  # type: ignore[misc]
-    attributes, candidates = attributes_of(node), list(_CANDIDATES[operator].values())
-    # A verdict on disk holds only for the code that was tried.
-    code = b"".join(marshal.dumps(getattr(candidate.run, "__code__", None)) for candidate in candidates)
-    fixed = hashlib.sha256(code).hexdigest(), repr(attributes)
-
-    def size_class(*inputs: Any, **_: Any) -> Any:
-        return fixed, *((x.device, x.dtype, x.dim(), bucket(x.numel())) for x in inputs if isinstance(x, Tensor))
-
-    choice = Choice(operator, lambda *inputs, **_: usual.function(*inputs, **usual.keywords), size_class)
-    choice.candidates += candidates
-    return Call(choice, usual.wants, attributes, is_view=True)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ortmodule.capture.opaque import driver, graph_break, one_graph
 from ortmodule.interchange.definitions.table import DEFINITIONS, Form, Kind
 from ortmodule.interchange.evaluation import READS_TYPE_OF, Evaluator, Known
 from ortmodule.interchange.nodes import Graph, Node, Translator
+from ortmodule.private.opaque import driver, graph_break, one_graph
 
 MAX_LAZY_DEPTH = 100  # lazy nodes are evaluated by recursion
 

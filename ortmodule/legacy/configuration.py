@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ortmodule import DebugOptions, ORTModule, notices, settings
+from ortmodule import DebugOptions, ORTModule, settings
+from ortmodule.settings import notices
 from ortmodule.wrapper import reconfigure
 
 _CASTS = "Casts are fused into the kernels next to them."

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from graph_transformers import graph_matcher
-from ortmodule import DebugOptions, LogLevel, ORTModule, fallback, notices, register_graph_optimizer, settings
+from ortmodule import DebugOptions, LogLevel, ORTModule, fallback, register_graph_optimizer, settings
 from ortmodule.legacy import configuration, fused_ops, loss_scalers, retired, samplers, subscribers
 from ortmodule.legacy.hierarchical import HierarchicalORTModule
 from ortmodule.optim import AdamWMode, FP16_Optimizer, FusedAdam
+from ortmodule.settings import notices
 
 
 class ORTModuleInitException(fallback.ORTModuleFallbackException):

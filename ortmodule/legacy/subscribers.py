@@ -13,7 +13,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
-from ortmodule.capture import internals
+from ortmodule.private import internals
 from ortmodule.wrapper import unwrap
 
 __all__ = ["GlobalSubscriberManager", "StatisticsSubscriber", "inspect_activation"]

@@ -1,19 +1,23 @@
-"""Every operator's translation from ATen, kernel and gradient, one family to a file. Importing fills the table."""
+"""Every operator's translation from ATen, kernel, gradient and traits, by family. Importing fills the table."""
 
 from ortmodule.operators import (  # noqa: F401
     activations,
+    arithmetic,
     aten,
     attention,
     autograd,
     convolution,
     edges,
-    elementwise,
+    fused,
     host,
     indexing,
+    logic,
     loss,
     matmul,
     normalization,
+    projected_loss,
     random,
     reduction,
+    rows,
     views,
 )

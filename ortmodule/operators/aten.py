@@ -8,6 +8,7 @@ Each argument of the schema is an input, in order; an absent input is None. Attr
     list_args, list_sizes       the arguments that are lists, and how many inputs each of them spans
     written_args                the inputs that the operator changes. It gets copies, which are outputs too
     differentiable_args         the inputs whose gradients are wanted. The last output is then a context for `ATenGrad`
+    sparse_gradient             the gradient of the first input is a sparse tensor
 """
 
 import functools
@@ -18,11 +19,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortmodule.capture import internals
+from graph_transformers.facts import Effect, Role, facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import HOST, INT64, Type, attributes_of, device_of, inputs_of, type_of
+from ortmodule.graph.values import HOST, INT64, Type, attributes_of, device_of, inputs_of, operator_of, type_of
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
+from ortmodule.private import internals
 from ortmodule_kernels import recurrent
 
 ATEN = "org.pytorch.aten::ATen"
@@ -51,14 +53,17 @@ def add_aten_node(g: Builder, op: Any, arguments: Sequence[Any], written: Sequen
     if g.device != "cpu":
         attributes["cpu_input_args"] = [i for i, v in enumerate(inputs) if v and device_of(v) in ("cpu", HOST)]
     name, overload = internals.name_of(op)
-    node = g.node(
-        ATEN, inputs, types, operator=name.removeprefix("aten::"), overload_name=overload or None, **attributes
-    )
+    is_sparse = any(x is True and key.startswith("sparse") for key, x in zip(internals.argument_names(op), arguments))
+    names = {"operator": name.removeprefix("aten::"), "overload_name": overload or None}
+    node = g.node(ATEN, inputs, types, **names, **attributes, sparse_gradient=1 if is_sparse else None)
     if internals.has_effect(op):
-        node.metadata_props["effect"] = "random" if internals.is_random(op) else "other"
-    if any(value is True and name.startswith("sparse") for name, value in zip(internals.argument_names(op), arguments)):
-        node.metadata_props["sparse_gradient"] = "1"
+        facts(node).effect = Effect.RANDOM if internals.is_random(op) else Effect.OTHER
     return node
+
+
+def aten_name(node: ir.Node) -> str:
+    """Of the operator, if it is an ATen node."""
+    return node.attributes["operator"].as_string() if operator_of(node) == ATEN else ""
 
 
 def _encode(argument: Any) -> Any:
@@ -134,19 +139,19 @@ def _prepare(node: ir.Node, record: bool) -> Call:
 
 @gradient(ATEN)
 def _aten_gradient(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[ir.Value | None]:
-    wanted = [index for index, value in enumerate(node.inputs) if value and value.meta.get("requires_grad")]
+    wanted = [index for index, value in enumerate(node.inputs) if value and facts(value).requires_grad]
     node.attributes.add(ir.AttrInt64s("differentiable_args", wanted))
     node.resize_outputs(len(node.outputs) + 1)
     context = node.outputs[-1]
     context.name, context.dtype, context.shape = f"{node.outputs[0].name}_context", INT64, ir.Shape([])
-    context.meta["device"] = HOST
-    types = [type_of(value) for value in inputs_of(node) if value.meta.get("requires_grad")]
+    facts(context).device, facts(context).role = HOST, Role.RECORDING
+    types = [type_of(value) for value in inputs_of(node) if facts(value).requires_grad]
     gradients = dict(zip(wanted, g.node("ortmodule::ATenGrad", [context, *dys], types).outputs))
-    if node.metadata_props.get("sparse_gradient"):
-        gradients[0].meta["sparse"] = True
+    if node.attributes.get_int("sparse_gradient"):
+        facts(gradients[0]).sparse = True
     return [gradients.get(index) for index in range(len(node.inputs))]
 
 
-@kernel("ortmodule::ATenGrad", view=True)
+@kernel("ortmodule::ATenGrad", aliases=True)
 def aten_grad(context: Recording, *dys: Tensor | None) -> Any:
     return context.gradients(dys)

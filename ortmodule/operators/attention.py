@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from graph_transformers import Outcome, apply_rules, builtin_rules
+from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import (
     BOOL,
@@ -19,22 +19,26 @@ from ortmodule.graph.values import (
     attributes_of,
     device_of,
     dtype_of,
-    operator_of,
     rank_of,
     shape_of,
     type_of,
 )
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.matmul import flip, product
-from ortmodule.operators.random import new_seed
-from ortmodule.operators.table import Call, Wants, aten, binder, gradient, translation
+from ortmodule.operators.table import Call, Wants, aten, binder, gradient, traits, translation
 from ortmodule_kernels import attention
 
-ATTENTION = (
-    "ortmodule::Attention"  # (q, k, v, bias, keep, seed) -> (out, stats); the attributes are the kernels' Options
-)
+# (q, k, v, bias, keep, seed) -> (out, stats); the attributes are the kernels' Options
+ATTENTION = "ortmodule::Attention"
+INPUTS = [Wants.TENSOR] * 5 + [Wants.PYTHON]
 
-_INPUTS = [Wants.TENSOR] * 5 + [Wants.PYTHON]
+
+def _flops(q: Tensor, k: Tensor, v: Tensor, products_by_q: int, products_by_v: int) -> int:
+    return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (products_by_q * q.shape[-1] + products_by_v * v.shape[-1])
+
+
+traits(ATTENTION, flops=lambda node, y, q, k, v, *_: _flops(q, k, v, 1, 1))
+traits(f"{ATTENTION}Grad", flops=lambda node, dq, dy, y, stats, q, k, v, *_: _flops(q, k, v, 3, 2))
 
 
 @translation(aten.scaled_dot_product_attention.default)
@@ -76,30 +80,6 @@ def _repeat_heads(g: Builder, x: ir.Value, heads: Any) -> ir.Value:
     return g.reshape(repeated, (*batch, heads, length, width))
 
 
-def fuse_attention(graph: ir.Graph, use_efficient: bool | None, use_flash: bool | None) -> Outcome:
-    """Find attention, and give each fused node its seed and the user's choice of back ends."""
-    if (use_efficient, use_flash) == (False, False) or not any(node.op_type == "Softmax" for node in graph):
-        return Outcome()
-    rules = builtin_rules("attention")
-    outcome = apply_rules(graph, rules)
-    finders = {rule.name for rule in rules if rule.file.endswith("find.toml")}
-    outcome.near_misses = [miss for miss in outcome.near_misses if miss.rule in finders]
-    if any(operator_of(node) == "ortmodule::Attend" for node in graph):  # begun, but a step on the way did not fit
-        apply_rules(graph, [rule for rule in builtin_rules("definitions") if rule.name == "define_attend"])
-
-    for node in graph:
-        if operator_of(node) == ATTENTION:
-            g = Builder(graph, before=node)
-            is_random = node.attributes.get_float("dropout", 0.0) > 0
-            node.metadata_props.pop("effect", None)  # the seed has it now
-            node.resize_inputs(len(_INPUTS))
-            node.replace_input_with(len(_INPUTS) - 1, new_seed(g, device_of(node.outputs[0])) if is_random else None)
-            for name, choice in (("use_efficient", use_efficient), ("use_flash", use_flash)):
-                if choice is not None:
-                    node.attributes.add(ir.AttrInt64(name, choice))
-    return outcome
-
-
 def _options(node: ir.Node) -> attention.Options:
     given = attributes_of(node)
     flags = {name: bool(given[name]) for name in ("causal", "nan_rows", "use_efficient", "use_flash") if name in given}
@@ -108,7 +88,7 @@ def _options(node: ir.Node) -> attention.Options:
 
 def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any, int]:
     """q, k, v, bias, keep and the seed, with those that a node leaves out."""
-    q, k, v, bias, keep, seed = inputs + (None,) * (len(_INPUTS) - len(inputs))
+    q, k, v, bias, keep, seed = inputs + (None,) * (len(INPUTS) - len(inputs))
     return q, k, v, bias, keep, seed or 0
 
 
@@ -120,7 +100,7 @@ def _bind(node: ir.Node) -> Call:
         out = attention.differentiable(*_operands(inputs), options)
         return (out, out.new_empty(0)) if has_stats else out  # only the fast gradient reads the stats
 
-    return Call(differentiable_attention, _INPUTS[: len(node.inputs)])
+    return Call(differentiable_attention, INPUTS[: len(node.inputs)])
 
 
 @binder(ATTENTION, fast=True)
@@ -131,7 +111,7 @@ def _bind_fast(node: ir.Node) -> Call:
         results = attention.forward(*_operands(inputs), options)
         return results if has_stats else results[0]
 
-    return Call(fused_attention, _INPUTS[: len(node.inputs)])
+    return Call(fused_attention, INPUTS[: len(node.inputs)])
 
 
 @gradient(ATTENTION)
@@ -139,9 +119,9 @@ def _gradient(g: Builder, node: ir.Node, dy: ir.Value) -> Any:
     node.resize_outputs(2)
     out, stats = node.outputs
     stats.name, stats.shape = f"{out.name}_stats", ir.Shape([*shape_of(out)[:3], 2])
-    stats.dtype, stats.meta["device"] = DOUBLE if out.dtype == DOUBLE else FLOAT, device_of(out)
+    stats.dtype, facts(stats).device = DOUBLE if out.dtype == DOUBLE else FLOAT, device_of(out)
     q, k, v, bias, *_ = node.inputs
-    wanted: list[Any] = [q, k, v, bias] if bias is not None and bias.meta.get("requires_grad") else [q, k, v]
+    wanted: list[Any] = [q, k, v, bias] if bias is not None and facts(bias).requires_grad else [q, k, v]
     operands = [g.cast(dy, dtype_of(out)), out, stats, *node.inputs]
     return g.node(f"{ATTENTION}Grad", operands, list(map(type_of, wanted)), **attributes_of(node)).outputs
 
@@ -157,7 +137,7 @@ def _bind_gradient(node: ir.Node) -> Call:
         _, recording = Recording.run(call, inputs, wanted, detach=not torch.is_grad_enabled())
         return recording.gradients([dy])
 
-    return Call(differentiable_attention_grad, [Wants.TENSOR] * 3 + _INPUTS)
+    return Call(differentiable_attention_grad, [Wants.TENSOR] * 3 + INPUTS)
 
 
 @binder(f"{ATTENTION}Grad", fast=True)
@@ -168,4 +148,4 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         q, k, v, bias, keep, seed = _operands(inputs)
         return attention.backward(dy, q, k, v, bias, keep, out, stats, seed, options, count == 4)[:count]
 
-    return Call(fused_attention_grad, [Wants.TENSOR] * 3 + _INPUTS)
+    return Call(fused_attention_grad, [Wants.TENSOR] * 3 + INPUTS)

@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ortmodule.capture import internals
+from graph_transformers.facts import Effect, facts
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import copy_nodes, extract
-from ortmodule.graph.values import inputs_of, type_of
-from ortmodule.operators.table import Call, Wants, bind, binder, gradient, kernel, no_gradient
+from ortmodule.graph.values import YIELD, inputs_of, type_of
+from ortmodule.operators.table import Call, Wants, bind, binder, gradient, kernel, no_gradient, traits
+from ortmodule.private import internals
+
+traits("ortmodule::StopGradient", "ortmodule::After", "ortmodule::CustomGradient", marker=0)
+traits("ortmodule::Overwrite", marker=1)
+traits(YIELD, effect=Effect.YIELD)
 
 
-@kernel("ortmodule::StopGradient", view=True)
+@kernel("ortmodule::StopGradient")
 def stop_gradient(x: Tensor) -> Tensor:
     return x.detach()
 
@@ -33,7 +38,7 @@ class _StraightThrough(torch.autograd.Function):
         return dy, None
 
 
-@kernel("ortmodule::Overwrite", view=True)
+@kernel("ortmodule::Overwrite")
 def overwrite(old: Tensor, new: Tensor) -> Tensor:
     """`new`, with its gradient going to `old`: a write that autograd does not see."""
     return _StraightThrough.apply(old, new) if old.requires_grad and torch.is_grad_enabled() else new
@@ -83,9 +88,9 @@ class Recording:
 
 def gradient_by_rerunning(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[ir.Value | None]:
     """The gradient of an operator that has no rule: backward runs its kernel once more, under autograd."""
-    wanted = [index for index, value in enumerate(node.inputs) if value and value.meta.get("requires_grad")]
+    wanted = [index for index, value in enumerate(node.inputs) if value and facts(value).requires_grad]
     body = extract(node.op_type, [node], list(dict.fromkeys(inputs_of(node))), node.outputs)
-    types = [type_of(value) for value in inputs_of(node) if value.meta.get("requires_grad")]
+    types = [type_of(value) for value in inputs_of(node) if facts(value).requires_grad]
     rerun = g.node("ortmodule::AutogradGrad", [*node.inputs, *dys], types, forward=body, differentiable_args=wanted)
     gradients = dict(zip(wanted, rerun.outputs))
     return [gradients.get(index) for index in range(len(node.inputs))]
@@ -116,7 +121,7 @@ def _bind_rerun(node: ir.Node) -> Call:
 # Its graph `backward` takes the results' gradients and the saved values, and gives the arguments' gradients.
 
 
-def _custom_parts(node: ir.Node, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+def custom_parts(node: ir.Node, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
     results, arguments = len(node.outputs), len(node.attributes["backward"].as_graph().outputs)
     return inputs[:results], inputs[results : results + arguments], inputs[results + arguments :]
 
@@ -124,7 +129,7 @@ def _custom_parts(node: ir.Node, inputs: Sequence[Any]) -> tuple[Sequence[Any], 
 @gradient("ortmodule::CustomGradient")
 def _custom_gradient(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[ir.Value | None]:
     backward = node.attributes["backward"].as_graph()
-    results, _, saved = _custom_parts(node, node.inputs)
+    results, _, saved = custom_parts(node, node.inputs)
     given = [g.full(y, 0) if dy is None else dy for y, dy in zip(node.outputs, dys)]
     # Read through the node, so that a second derivative comes back through this same rule.
     saved = [node.outputs[results.index(value)] if value in results else value for value in saved]
@@ -134,33 +139,7 @@ def _custom_gradient(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[i
     return [None] * len(results) + [g.op("ortmodule::After", copies[dx], *arrived) for dx in backward.outputs]
 
 
-@kernel("ortmodule::After", view=True)
+@kernel("ortmodule::After")
 def after(x: Tensor, *_: Tensor) -> Tensor:
     """`x`, once the other inputs exist: a backward that ignores its gradient still runs only if one arrives."""
     return x
-
-
-@binder("ortmodule::CustomGradient")
-def _bind_custom_gradient(node: ir.Node) -> Call:
-    from ortmodule.executor.plan import Plan  # which needs this table
-
-    graph = node.attributes["backward"].as_graph()
-    result_values, _, saved_values = _custom_parts(node, node.inputs)
-
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            results, _, saved = _custom_parts(node, inputs)
-            results = [result.detach() for result in results]
-            saved = [results[result_values.index(v)] if v in result_values else x for v, x in zip(saved_values, saved)]
-            ctx.numbers = [None if isinstance(x, Tensor) else x for x in saved]
-            ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in saved))
-            return results[0] if len(results) == 1 else tuple(results)
-
-        @staticmethod
-        def backward(ctx: Any, *dys: Tensor) -> Any:
-            saved = [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.numbers)]
-            return (None,) * len(dys) + (*Plan(graph).evaluate([*dys, *saved]),) + (None,) * len(saved)
-
-    wants = [Wants.PYTHON if value.meta.get("device") == "host" else Wants.TENSOR for value in inputs_of(node)]
-    return Call(Custom.apply, wants, is_view=True)

@@ -1,6 +1,7 @@
 """Convolution and pooling."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,15 @@ from torch import Tensor
 
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOATS, Type, attributes_of, device_of, inputs_of, rank_of
-from ortmodule.operators.table import Call, Wants, aten, bind, binder, gradient, kernel, translation
+from ortmodule.operators.table import Call, Wants, aten, bind, binder, gradient, kernel, traits, translation
 from ortmodule_kernels.choice import Choice
 from ortmodule_kernels.convolution import filters
 from ortmodule_kernels.convolution import max_pool as pooling
 from ortmodule_kernels.convolution.layout import Geometry
+
+traits("Conv", flops=lambda node, y, x, weight, *_: 2 * y.numel() * math.prod(weight.shape[1:]))
+for _name in ("ortmodule::ConvInputGrad", "ortmodule::ConvWeightGrad"):
+    traits(_name, flops=lambda node, result, dy, x, weight: 2 * dy.numel() * math.prod(weight.shape[1:]))
 
 
 def _per_axis(sizes: list[Any], rank: int) -> list[Any]:
@@ -93,6 +98,7 @@ def _bind_images(operator: Choice, node: ir.Node) -> Call:
     def convolution_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return operator(x, weight, dy, geometry)
 
+    convolution_gradient.__name__ = f"convolution_{'input' if operator is filters.input_gradient else 'weight'}_grad"
     return Call(convolution if node.op_type == "Conv" else convolution_gradient, [Wants.TENSOR] * len(node.inputs))
 
 
@@ -130,6 +136,7 @@ def _bind_pool(operator: Callable[..., Tensor], node: ir.Node) -> Call:
     def max_pool(x: Tensor, *dy: Tensor) -> Tensor:
         return operator(x, window, *dy)
 
+    max_pool.__name__ += "_grad" * (node.op_type != "MaxPool")
     return Call(max_pool, [Wants.TENSOR] * len(node.inputs))
 
 

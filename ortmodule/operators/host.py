@@ -6,10 +6,22 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir as ir
 from torch import Tensor
 
-from ortmodule.graph.values import TORCH_DTYPES
-from ortmodule.operators.table import OPERATORS, kernel, no_gradient
+from graph_transformers.facts import facts
+from ortmodule.graph.values import (
+    DOUBLE,
+    HOST,
+    INT64,
+    TORCH_DTYPES,
+    device_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    rank_of,
+)
+from ortmodule.operators.table import kernel, no_gradient, traits, traits_of
 
 
 @kernel("Shape")
@@ -27,8 +39,27 @@ def item(x: Tensor) -> Any:
     return x.item()
 
 
-ON_HOST = {"Shape", "Size", "ortmodule::Item", "ortmodule::Seed"}
-no_gradient(*ON_HOST)
+_ON_HOST = {"Shape", "Size", "ortmodule::Item", "ortmodule::Seed"}
+no_gradient(*_ON_HOST)
+traits("Shape", "Size", importable=True)
+
+
+def place_on_host(graph: ir.Graph) -> None:
+    """Mark the values that are computed from sizes alone."""
+    for node in graph:
+        operator, output = operator_of(node), node.outputs[0] if node.outputs else None
+        if output is None or output.is_graph_output() or operator == "Identity":
+            continue
+        exact = output.dtype in (INT64, DOUBLE) or (operator == "Cast" and dtype_of(output).is_floating_point())
+        from_sizes = can_run_on_host(node) and any(device_of(value) == HOST for value in inputs_of(node))
+        if operator in _ON_HOST or (from_sizes and exact and rank_of(output) <= 1):
+            facts(output).device = HOST
+
+
+def can_run_on_host(node: ir.Node) -> bool:
+    return traits_of(node).on_host is not None and all(
+        device_of(value) == HOST or value.const_value is not None for value in inputs_of(node)
+    )
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +114,6 @@ _LIST_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
 }
 for _name, _function in _SCALAR_FUNCTIONS.items():
-    OPERATORS[_name].on_host = _elementwise(_function)
+    traits(_name, on_host=_elementwise(_function))
 for _name, _function in _LIST_FUNCTIONS.items():
-    OPERATORS[_name].on_host = _function
+    traits(_name, on_host=_function)

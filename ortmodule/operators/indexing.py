@@ -6,10 +6,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import Type, inputs_of, rank_of, shape_of
-from ortmodule.operators.table import aten, gradient, kernel, translation
-from ortmodule_kernels import buffers
+from ortmodule.graph.values import Type, inputs_of, is_private, operator_of, rank_of, shape_of
+from ortmodule.operators.elementwise import primitive
+from ortmodule.operators.table import Call, Wants, aten, bind, binder, formula, gradient, kernel, translation
+from ortmodule_kernels import buffers, generated
+
+ADD_ROWS = "ortmodule::AddRows"  # (table, dy, index): a sum with a GatherGrad, without its table of zeros
 
 
 @translation(aten.embedding.default)
@@ -74,6 +78,45 @@ def gather_elements(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
 @kernel("ScatterElements")
 def scatter_elements(x: Tensor, index: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     return {"none": torch.scatter, "add": torch.scatter_add}[reduction](x, axis, index, updates)
+
+
+def _may_be_written(value: ir.Value) -> bool:
+    while is_private(value):
+        node = value.producer()
+        if node is None:
+            return facts(value).donated
+        if operator_of(node) != "Transpose":
+            return not bind(node, fast=True).is_view
+        value = inputs_of(node)[0]
+    return False
+
+
+@kernel(ADD_ROWS)
+def add_rows_to_copy(table: Tensor, dy: Tensor, index: Tensor, *, axis: int) -> Tensor:
+    return add_rows(table.clone(), dy, index, axis)
+
+
+@binder(ADD_ROWS, fast=True)
+def _bind_in_place(node: ir.Node) -> Call:
+    """If nothing else can see the table, the result is as good as new memory."""
+    function = add_rows if _may_be_written(inputs_of(node)[0]) else add_rows_to_copy
+    return Call(function, [Wants.TENSOR] * 3, {"axis": node.attributes["axis"].as_int()})
+
+
+formula("GatherElements")(primitive("pick"))
+
+
+@formula("ScatterElements")
+def _scatter_add_step(b: generated.Builder, node: ir.Node, x: int, index: int, update: int) -> int:
+    return b.apply("where", b.apply("is_column", index), b.apply("add", x, update), x)
+
+
+@gradient("ScatterElements")
+def _scatter_elements_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value | None]:
+    (_, index, updates), axis = inputs_of(node), node.attributes.get_int("axis", 0)
+    adds = node.attributes.get_string("reduction") == "add"
+    dx = dy if adds else g.ScatterElements(dy, index, g.full(updates, 0), axis=axis, like=dy)
+    return [dx, None, g.GatherElements(dy, index, axis=axis, like=updates)]
 
 
 @gradient("Gather")

@@ -15,13 +15,14 @@ from ortmodule.graph.values import (
     attributes_of,
     dtype_of,
     inputs_of,
+    is_private,
     operator_of,
     rank_of,
     shape_of,
     type_of,
 )
 from ortmodule.operators.elementwise import promote
-from ortmodule.operators.table import Call, Wants, aten, binder, gradient, kernel, translation
+from ortmodule.operators.table import Call, Wants, aten, binder, gradient, kernel, traits, translation
 from ortmodule_kernels.matmul import prepare
 
 
@@ -69,7 +70,13 @@ def _addmm(g: Builder, out: Type, bias: ir.Value, a: ir.Value, b: ir.Value, beta
     return g.Add(*promote(g, out.dtype, y, bias if beta == 1 else g.Mul(*promote(g, out.dtype, bias, beta))))
 
 
+def _flops(node: ir.Node, y: torch.Tensor, a: torch.Tensor, *_: Any) -> int:
+    return 2 * y.numel() * a.shape[-2 if node.attributes.get_int("transA") else -1]
+
+
 kernel("MatMul")(torch.matmul)
+traits("MatMul", importable=True, flops=_flops)
+traits("ortmodule::Product", flops=_flops)
 
 
 @binder("ortmodule::Product")
@@ -84,8 +91,7 @@ def product_options(node: ir.Node) -> dict[str, Any]:
         addend is not None
         and operator_of(addend.producer()) == operator_of(node)
         and type_of(addend) == type_of(result)
-        and len(addend.uses()) == 1
-        and not addend.is_graph_output()
+        and is_private(addend)
     )
     return {
         "transpose_a": bool(attributes["transA"]),

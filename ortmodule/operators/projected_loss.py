@@ -1,4 +1,4 @@
-"""A final projection and its cross entropy, as one operator. `ortmodule.skipping.heads` makes the nodes.
+"""A final projection and its cross entropy, as one operator. `compiler/forward/heads.py` makes the nodes.
 
     loss, rows, statistics = ProjectedCrossEntropy(x, weight, bias, labels, class_weights, logits, watch, needed)
 
@@ -14,13 +14,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortmodule.capture import internals
+from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import HOST, INT64, TORCH_DTYPES, Type, attributes_of, dtype_of, inputs_of, type_of
 from ortmodule.operators.autograd import Recording
+from ortmodule.operators.shortcuts import fork
 from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
-from ortmodule.skipping.shortcuts import fork
-from ortmodule.skipping.tally import tally_of
+from ortmodule.operators.tally import Tally
+from ortmodule.private import internals
 from ortmodule_kernels import cross_entropy
 from ortmodule_kernels.cross_entropy import Operands, Options
 
@@ -55,7 +56,7 @@ def _bind(node: ir.Node) -> Call:
 
 @binder(PROJECTED_LOSS, fast=True)
 def _bind_fast(node: ir.Node) -> Call:
-    options, tally = _options(node, node.inputs[_LOGITS]), tally_of(node)
+    options, tally = _options(node, node.inputs[_LOGITS]), Tally()
 
     def projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         operands = Operands(*inputs[:_OPERANDS])
@@ -63,13 +64,13 @@ def _bind_fast(node: ir.Node) -> Call:
         tally.add(len(operands.x), len(rows), operands.weight.numel() * (not options.has_logits))
         return loss, rows, statistics
 
-    return Call(projected_loss, _INPUTS)
+    return Call(projected_loss, _INPUTS, tally=tally)
 
 
 @gradient(PROJECTED_LOSS)
 def _gradient(g: Builder, node: ir.Node, dloss: ir.Value, *_: None) -> list[ir.Value | None]:
     *operands, watch, _needed = node.inputs
-    trainable = {index: value for index, value in enumerate(operands) if value and value.meta.get("requires_grad")}
+    trainable = {index: value for index, value in enumerate(operands) if value and facts(value).requires_grad}
     routes = {tuple(index for index in trainable if index < 3): dloss}
     if watch is not None:
         routes = dict(zip([*routes, (_LOGITS,)], fork(g, dloss, watch)))
@@ -109,7 +110,7 @@ def _bind_gradient(node: ir.Node) -> Call:
 
 @binder(_GRADIENT, fast=True)
 def _bind_fast_gradient(node: ir.Node) -> Call:
-    options, of, tally = _options(node, node.inputs[-1]), node.attributes["of"].as_ints(), tally_of(node)
+    options, of, tally = _options(node, node.inputs[-1]), node.attributes["of"].as_ints(), Tally()
     wanted = [index in of for index in range(3)]
     weight_dtype = TORCH_DTYPES[dtype_of(node.outputs[of.index(1)])] if wanted[1] else None
 
@@ -125,7 +126,7 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         gradients = cross_entropy.backward(dloss, rows, statistics, operands, own, wanted, weight_dtype)
         return gradients if len(of) > 1 else gradients[0]
 
-    return Call(projected_loss_grad, _GRADIENT_INPUTS)
+    return Call(projected_loss_grad, _GRADIENT_INPUTS, tally=tally)
 
 
 class _Loan:
@@ -140,11 +141,11 @@ class _Loan:
         return internals.versions_of([self._witness]) != self._version
 
 
-@kernel(_BORROW, view=True)
+@kernel(_BORROW, aliases=True)
 def borrow(x: Tensor) -> tuple[Tensor, None]:
     return x, None
 
 
-@kernel(_BORROW, view=True, fast=True)
+@kernel(_BORROW, aliases=True, fast=True)
 def borrow_unchecked(x: Tensor) -> tuple[Tensor, _Loan]:
     return x.data, _Loan(x)

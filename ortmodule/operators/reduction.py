@@ -11,8 +11,8 @@ from torch import Tensor
 from graph_transformers.inference import constant_of
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
-from ortmodule.graph.values import BOOL, FLOATS, Type, dtype_of, inputs_of, rank_of, shape_of
-from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule.graph.values import BOOL, FLOATS, Dim, Type, dtype_of, inputs_of, rank_of, shape_of
+from ortmodule.operators.table import aten, gradient, kernel, traits, translation
 
 # Translations
 
@@ -56,28 +56,58 @@ translation(aten._log_softmax.default)(functools.partial(_softmax, "LogSoftmax")
 # Kernels
 
 
-def _reduction_kernel(operator: str, function: Callable[..., Tensor]) -> None:
-    def reduce(x: Tensor, axes: list[int] | None = None, *, keepdims: int = 1) -> Tensor:
-        return function(x, axes or list(range(x.dim())), bool(keepdims)).to(x.dtype)
-
-    reduce.__name__ = f"reduce_{function.__name__}"
-    kernel(operator)(reduce)
-
-
-_reduction_kernel("ReduceSum", torch.sum)
-_reduction_kernel("ReduceMean", torch.mean)
-_reduction_kernel("ReduceMax", torch.amax)
-_reduction_kernel("ReduceMin", torch.amin)
+def _extreme(sign: int, x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if any(x.shape[axis] == 0 for axis in axes):  # of nothing, it is the dtype's far end
+        if x.is_floating_point() or x.dtype == torch.bool:
+            return torch.full_like(x.sum(axes, keep), -sign * torch.inf if x.is_floating_point() else sign < 0)
+        return torch.full_like(x.sum(axes, keep), torch.iinfo(x.dtype).min if sign > 0 else torch.iinfo(x.dtype).max)
+    return x.amax(axes, keep) if sign > 0 else x.amin(axes, keep)
 
 
-@kernel("ArgMax")
-def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1) -> Tensor:
-    return x.argmax(axis, bool(keepdims))
+def as_real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
 
 
-@kernel("CumSum")
-def cumsum(x: Tensor, axis: int) -> Tensor:
-    return x.cumsum(axis, dtype=x.dtype)
+def reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        if not axes and (noop_with_empty_axes or not x.dim()):
+            return function(x[None], [0], False).to(x.dtype)
+        return function(x, [axis % x.dim() for axis in axes or range(x.dim())], bool(keepdims)).to(x.dtype)
+
+    return reduce
+
+
+def place_of(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def find(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return x.shape[axis] - 1 - function(x.flip(axis), axis, bool(keepdims))
+        return function(x, axis, bool(keepdims))
+
+    return find
+
+
+def running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
+    def scan(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        y = function(x.flip(axis) if reverse else x, axis, dtype=x.dtype)
+        if exclusive:
+            y = torch.cat([torch.full_like(y.narrow(axis, 0, 1), neutral), y], axis).narrow(axis, 0, x.shape[axis])
+        return y.flip(axis) if reverse else y
+
+    return scan
+
+
+for _name, _function in {
+    "ReduceSum": reduction(torch.sum),
+    "ReduceMean": reduction(lambda x, axes, keep: as_real(x).mean(axes, keep)),
+    "ReduceMax": reduction(functools.partial(_extreme, 1)),
+    "ReduceMin": reduction(functools.partial(_extreme, -1)),
+    "ArgMax": place_of(torch.argmax),
+    "CumSum": running(torch.cumsum, 0),
+}.items():
+    _function.__name__ = _name.lower().replace("reduce", "reduce_")
+    kernel(_name)(_function)
+    traits(_name, importable=True)
+traits("Softmax", importable=True)
 
 
 @kernel("Softmax")
@@ -103,17 +133,40 @@ def log_softmax_grad(dy: Tensor, y: Tensor, *, axis: int = -1) -> Tensor:
 # Gradients
 
 
-@gradient("ReduceSum", "ReduceMean")
-def _sum_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+def _reduced(node: ir.Node) -> tuple[ir.Value, list[int], list[Dim]]:
+    """The operand, the axes, and the result's shape with those axes kept."""
     x, *rest = inputs_of(node)
     listed = constant_of(rest[0]) if rest else None
-    axes = range(rank_of(x)) if listed is None or not listed.size else (listed % rank_of(x)).tolist()
-    dy = g.reshape(dy, [1 if axis in axes else dim for axis, dim in enumerate(shape_of(x))])
+    if rest and listed is None:
+        raise NotImplementedError(f"{node.op_type} is differentiated for constant axes only")
+    unlisted = range(0 if node.attributes.get_int("noop_with_empty_axes") else rank_of(x))
+    axes = list(unlisted) if listed is None or not listed.size else (listed % rank_of(x)).tolist()
+    return x, axes, [1 if axis in axes else dim for axis, dim in enumerate(shape_of(x))]
+
+
+@gradient("ReduceSum", "ReduceMean")
+def _sum_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    x, axes, kept = _reduced(node)
+    dy = g.reshape(dy, kept)
     if node.op_type == "ReduceMean":
         dy = g.widen(dy)
         count = g.size(product_of([shape_of(x)[axis] for axis in axes]))
         dy = g.cast(g.Div(dy, g.cast(count, dtype_of(dy))), dtype_of(x))
     return [g.expand(dy, shape_of(x))]
+
+
+@gradient("ReduceMax", "ReduceMin")
+def _extreme_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    """Equal elements share it."""
+    (x, axes, kept), dy = _reduced(node), g.widen(dy)
+    hits = g.cast(g.Equal(x, g.reshape(node.outputs[0], kept)), dtype_of(dy))
+    return [g.Mul(g.Div(g.reshape(dy, kept), g.reduce("ReduceSum", hits, axes, keepdims=True)), hits)]
+
+
+@gradient("CumSum")
+def _cumsum_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    exclusive, reverse = (node.attributes.get_int(name, 0) for name in ("exclusive", "reverse"))
+    return [g.CumSum(dy, node.inputs[1], exclusive=exclusive, reverse=1 - reverse, like=dy)]
 
 
 @gradient("Softmax", "LogSoftmax")

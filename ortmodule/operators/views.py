@@ -9,8 +9,9 @@ from torch import Tensor
 from graph_transformers.inference import constant_of
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, inputs_of, rank_of, shape_of, type_of
-from ortmodule.operators.elementwise import convert
-from ortmodule.operators.table import aten, gradient, kernel, no_gradient, translation
+from ortmodule.operators.autograd import gradient_by_rerunning
+from ortmodule.operators.elementwise import convert, zeros
+from ortmodule.operators.table import aten, gradient, kernel, no_gradient, traits, traits_of, translation
 
 END = 2**63 - 1
 
@@ -123,7 +124,7 @@ def _clone(g: Builder, out: Type, x: ir.Value, memory_format: torch.memory_forma
 
 def _is_callers_memory(x: ir.Value) -> bool:
     """Backward must not save that where eager saves a copy: the caller may reuse it."""
-    while (source := x.producer()) and source.op_type in ("Identity", "Transpose", "Reshape", "Slice", "Split"):
+    while (source := x.producer()) and traits_of(source).view and source.op_type != "Expand":
         x = inputs_of(source)[0]
     return x.is_graph_input() and x.dtype in FLOATS
 
@@ -195,46 +196,57 @@ def _arange(g: Builder, out: Type, *arguments: Any) -> ir.Value | None:
 
 # Kernels
 
+traits(
+    "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", view=True, importable=True
+)
+traits("Concat", "Trilu", importable=True)
+traits("ortmodule::Assign", marker=1)
 
-@kernel("Identity", view=True)
+
+@kernel("Identity")
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-@kernel("Reshape", view=True)
+@kernel("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     return x.reshape(shape if allowzero else [size or x.shape[axis] for axis, size in enumerate(shape)])
 
 
-@kernel("Squeeze", view=True)
+@kernel("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    if any(x.shape[axis] != 1 for axis in axes or ()):
+        raise ValueError(f"cannot squeeze the axes {axes} of the shape {tuple(x.shape)}")
     return x.squeeze() if axes is None else x.squeeze(axes)
 
 
-@kernel("Unsqueeze", view=True)
+@kernel("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
     for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
 
-@kernel("Transpose", view=True)
+@kernel("Transpose")
 def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return x.permute(perm or list(range(x.dim()))[::-1])
 
 
-@kernel("Expand", view=True)
+@kernel("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
     own = (1,) * (len(shape) - x.dim()) + x.shape
     return x.expand([mine if size == 1 else size for mine, size in zip(own, [1] * (x.dim() - len(shape)) + shape)])
 
 
-@kernel("Slice", view=True)
+@kernel("Slice")
 def take_slice(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for index, (start, end) in enumerate(zip(starts, ends)):
-        x = aten.slice.Tensor(x, axes[index] if axes else index, start, end, steps[index] if steps else 1)
+    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts)):
+        if step < 0:  # unlike Python, ONNX clamps a start before the first element to that element
+            start = start if start >= -x.shape[axis] else -x.shape[axis]
+            x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
+        x = aten.slice.Tensor(x, axis, start, end, step)
     return x
 
 
@@ -245,9 +257,12 @@ def slice_grad(dy: Tensor, shape: list[int], *bounds: list[int]) -> Tensor:
     return dx
 
 
-@kernel("Split", view=True)
+@kernel("Split")
 def split(x: Tensor, sizes: list[int] | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
-    parts = x.chunk(outputs, axis) if sizes is None else x.split_with_sizes(sizes, axis)
+    if not sizes:
+        each = (x.shape[axis] + outputs - 1) // outputs
+        sizes = [each] * (outputs - 1) + [x.shape[axis] - each * (outputs - 1)]
+    parts = tuple(x.split_with_sizes(sizes, axis))
     return parts if outputs > 1 else parts[0]
 
 
@@ -280,7 +295,7 @@ def copy(x: Tensor, *, order: list[int] | None = None) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
-@kernel("ortmodule::Assign", view=True)
+@kernel("ortmodule::Assign")
 def assign(old: Tensor, new: Tensor) -> Tensor:
     """`new`. The value that it overwrites gets a gradient of zero, which is not the same as none."""
     return new
@@ -296,7 +311,7 @@ def _pass_through(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
 
 @gradient("ortmodule::Assign")
 def _assign_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
-    return [g.Where(g.constant(False), dy, 0), dy]
+    return [zeros(g, dy), dy]
 
 
 @gradient("Reshape", "Squeeze", "Unsqueeze")
@@ -311,8 +326,10 @@ def _transpose_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Valu
 
 
 @gradient("Slice")
-def _slice_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
-    x = inputs_of(node)[0]
+def _slice_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> Any:
+    x, steps = inputs_of(node)[0], constant_of([*node.inputs, None, None][4])
+    if steps is not None and (steps < 0).any():  # such a slice is a copy, which SliceGrad could not write through
+        return gradient_by_rerunning(g, node, dy)
     return [g.op("ortmodule::SliceGrad", dy, shape_of(x), *node.inputs[1:], like=x)]
 
 

@@ -15,6 +15,7 @@ from ortmodule.optim.carried_scale import CarriedScale
 from ortmodule.optim.fused_adam import FusedAdam
 from ortmodule.optim.gradients import Scaling, zero_gradients
 from ortmodule.optim.masters import HALVES, parameters_of
+from ortmodule.private import internals
 from ortmodule_kernels import buffers, multi_tensor
 
 _SCHEDULE = ("growth_factor", "backoff_factor", "growth_interval")
@@ -208,7 +209,7 @@ class FP16_Optimizer(Optimizer):
 
             def copy_back(*_: Any) -> None:
                 if halves:
-                    torch.ops.aten._foreach_copy_(halves, wide)
+                    internals.copy_to_each(halves, wide)
 
             with _unscaled(parameters, parameters_of(self), factor), _before_post_hooks(self.optimizer, copy_back):
                 self.optimizer.step()

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from ortmodule.optim.gradients import Scaling, zero_gradients
 from ortmodule.optim.masters import HALVES, master_of, parameters_of
+from ortmodule.private import internals
 from ortmodule_kernels import multi_tensor
 
 
@@ -154,7 +155,7 @@ def _advance(counters: list[Tensor], amount: Tensor) -> None:
         for counter, device in zip(counters, devices):
             counter.add_(amount.to(device))
     elif counters:
-        torch.ops.aten._foreach_add_.Tensor(counters, amount)
+        internals.add_to_each(counters, amount)
 
 
 def _unscaled(device: torch.device) -> Scaling:

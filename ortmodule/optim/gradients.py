@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from ortmodule.private import internals
 
 
 class Scaling(NamedTuple):
@@ -22,4 +23,4 @@ def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
         for gradient in gradients:
             if gradient.requires_grad:  # after a backward with create_graph
                 gradient.detach_()
-        torch.ops.aten._foreach_zero_(gradients)
+        internals.zero_each(gradients)

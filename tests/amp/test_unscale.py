@@ -13,7 +13,7 @@ from graph_transformers import apply_rules, attach_functions, builtin_rules
 from onnx_text import graph_from, ops
 from ortmodule.amp import graph
 from ortmodule.amp import unscale_fp16_grads_into_fp32_grads as unscale
-from ortmodule.saving import to_proto
+from ortmodule.graph.serialization import to_proto
 from ortmodule_kernels import choice
 
 HALVES = [torch.float16, torch.bfloat16]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import ortmodule
+from graph_transformers.facts import facts
 from ortmodule import ORTModule, explain
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan
 from ortmodule.graph.builder import Builder, new_graph
@@ -64,7 +65,7 @@ def test_feeds_and_fetches_are_moved_and_checked(traced):
     state = PartialGraphExecutionState(plan)
     with pytest.raises(KeyError, match="'x' is needed"):
         state.run_to(["y"])
-    plan.values["b"].meta["device"] = "meta"
+    facts(plan.values["b"]).device = "meta"
     state.feed({"b": torch.zeros(2)})
     assert state.values["b"].is_meta
     state = PartialGraphExecutionState(plan, {"x": torch.zeros(2)})

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from graph_transformers import RuleError, apply_rules, load_rules
-from graph_transformers.passes import has_effect
+from graph_transformers.facts import facts
+from graph_transformers.passes import effect_of
 from graph_transformers.rule_files import parse_rules
 from onnx_text import model_from, ops, rewrite
 
@@ -47,17 +48,17 @@ def test_one_rule_covers_optional_nodes_alternatives_and_operand_order(steps, sc
     assert rewrite(model, ATTENTION, **SIZES).fired == ["attention"]
     (node,) = model.graph
     assert (node.attributes["scale"].value, len(node.inputs)) == (scale, operands)
-    assert not has_effect(node)
+    assert not effect_of(node)
 
 
 def test_new_nodes_inherit_device_notes_and_randomness():
     model = attention("z = Softmax(s)  p = Dropout(z, c, on)")
     model.graph[-1].metadata_props["module"] = "layer.0"
-    model.graph.outputs[0].meta["device"] = "cuda:1"
+    facts(model.graph.outputs[0]).device = "cuda:1"
     apply_rules(model, ATTENTION)
     (node,) = model.graph
     assert node.metadata_props == {"module": "layer.0", "rule": "attention", "effect": "random"}
-    assert node.outputs[0].meta["device"] == "cuda:1"
+    assert facts(node.outputs[0]).device == "cuda:1"
     assert node.attributes["dropout"].value == 0.5
     assert not model.graph.initializers
 

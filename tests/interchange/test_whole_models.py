@@ -99,7 +99,7 @@ def test_whisper_large_is_captured_and_planned_on_the_meta_device():
 @pytest.mark.sweep
 @pytest.mark.parametrize("example", ["finetune_onnx", "custom_operator", "custom_kernel"])
 def test_examples(example, monkeypatch):
-    monkeypatch.setattr("ortmodule.interchange.registration._CANDIDATES", {})
+    monkeypatch.setattr("ortmodule.operators.contests.CANDIDATES", {})
     runpy.run_path(str(ROOT / "examples" / f"{example}.py"))
 
 

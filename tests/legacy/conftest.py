@@ -1,6 +1,6 @@
 import pytest
 
-from ortmodule import notices
+from ortmodule.settings import notices
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ import ortmodule
 import ortmodule.legacy
 from ortmodule import settings
 from ortmodule.legacy import names
-from ortmodule.notices import SettingWarning
+from ortmodule.settings.notices import SettingWarning
 from ortmodule.wrapper import session_of
 from small_models import Mlp
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import ortmodule
-from ortmodule import notices, settings
+from ortmodule import settings
+from ortmodule.settings import notices
 from ortmodule_kernels import choice
 from small_models import Mlp
 

@@ -9,9 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from ortmodule import ORTModule, explain, recompute
+from ortmodule import ORTModule, explain
+from ortmodule.compiler.forward import heads
+from ortmodule.compiler.ranges import zero_rows as products
+from ortmodule.compiler.training import recompute
 from ortmodule.fallback import FallbackWarning
-from ortmodule.skipping import heads, products
 from ortmodule_kernels import buffers, choice
 from parity import probe_loss
 

@@ -130,7 +130,7 @@ def test_checkpoint_frees_what_forward_saves_and_runs_it_once_more(monkeypatch):
 @pytest.fixture
 def many_stages(monkeypatch):
     """As under DistributedDataParallel."""
-    monkeypatch.setattr(steps, "SMALLEST_STAGE", 0)
+    monkeypatch.setattr("ortmodule.compiler.training.stages.SMALLEST_STAGE", 0)
 
 
 def left_operands(m, x):

@@ -47,7 +47,7 @@ def prepare(
     """
     last: tuple[Any, Any, Any] = None, None, None
 
-    def multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         nonlocal last
         out = bias if in_place else None
         addend = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
@@ -60,7 +60,7 @@ def prepare(
         last = signature, problem, product.shortcut(problem, a, b, bias, out)
         return result
 
-    return multiply
+    return matmul
 
 
 def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *options: Any) -> Problem:

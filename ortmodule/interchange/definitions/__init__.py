@@ -1,4 +1,4 @@
-"""What each ONNX operator computes, in torch; one family to a file. Importing fills the table."""
+"""What ONNX operators compute where a file may ask more than our own graphs do. Importing fills the table."""
 
 from ortmodule.interchange.definitions import (  # noqa: F401
     control,

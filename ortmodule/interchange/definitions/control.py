@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.capture.opaque import driver
 from ortmodule.interchange.definitions.table import Ints, Kind, define, define_each
+from ortmodule.private.opaque import driver
 
 Subgraph = Callable[..., list[Any]]
 

@@ -1,8 +1,6 @@
 """Arithmetic, logic, activations and casts."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -11,71 +9,26 @@ from torch.nn import functional
 
 from ortmodule.interchange.definitions.table import DTYPES, DataType, define, define_each, widened
 
-
-def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x: function(x).to(x.dtype)
-
-
-def _folding(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda first, *others: functools.reduce(function, others, first)
-
-
-_SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round"
-)
-_SAME_NAME += " Sigmoid Sin Sinh Sqrt Tan Tanh"
-define_each({name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME.split()})
 define_each(
     {
-        "Add": lambda a, b: a + b,
-        "Sub": lambda a, b: a - b,
-        "Mul": lambda a, b: a * b,
-        "Div": lambda a, b: a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc"),
-        "Mod": lambda a, b, *, fmod=0: torch.fmod(a, b) if fmod else torch.remainder(a, b),
-        "Sum": _folding(torch.add),
-        "Max": _folding(torch.maximum),
-        "Min": _folding(torch.minimum),
+        "Expm1": lambda x: x.expm1().to(x.dtype),
+        "Log1p": lambda x: x.log1p().to(x.dtype),
         "Mean": lambda first, *others: sum(others, first) / (1 + len(others)),
         "Sign": lambda x: torch.where(x != x, x, x.sign()),
-        "Equal": lambda a, b: a == b,
-        "Less": lambda a, b: a < b,
-        "LessOrEqual": lambda a, b: a <= b,
-        "Greater": lambda a, b: a > b,
-        "GreaterOrEqual": lambda a, b: a >= b,
-        "And": lambda a, b: a & b,
-        "Or": lambda a, b: a | b,
-        "Xor": lambda a, b: a ^ b,
-        "Not": lambda x: ~x,
         "BitwiseAnd": lambda a, b: a & b,
         "BitwiseOr": lambda a, b: a | b,
         "BitwiseXor": lambda a, b: a ^ b,
         "BitwiseNot": lambda x: ~x,
-        "IsNaN": lambda x: x.isnan(),
-        "Where": lambda condition, a, b: torch.where(condition, a, b),
         "CastLike": lambda x, like, *, saturate=1, round_mode="up": x.to(like.dtype),
         "Elu": lambda x, *, alpha=1.0: functional.elu(x, alpha),
         "Celu": lambda x, *, alpha=1.0: functional.celu(x, alpha),
         "Selu": lambda x, *, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * functional.elu(x, alpha),
-        "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
         "PRelu": lambda x, slope: torch.where(x > 0, x, x * slope),
         "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
-        "HardSwish": _unary(functional.hardswish),
-        "Softplus": _unary(functional.softplus),
+        "HardSwish": lambda x: functional.hardswish(x),
+        "Softplus": lambda x: functional.softplus(x).to(x.dtype),
     }
 )
-
-
-@define("Pow")
-def power(base: Tensor, exponent: Tensor | float) -> Tensor:
-    return (base**exponent).to(base.dtype)
-
-
-@define("Clip")
-def clip(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
-    if isinstance(low, Tensor) or isinstance(high, Tensor):
-        x = x if low is None else x.clamp(min=low)
-        return x if high is None else x.clamp(max=high)
-    return x if low is None and high is None else x.clamp(low, high)
 
 
 @define("Gelu", "com.microsoft::Gelu")

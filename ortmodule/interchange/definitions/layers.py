@@ -13,7 +13,6 @@ Reduction = Literal["none", "mean", "sum"]
 
 define_each(
     {
-        "MatMul": lambda a, b: a @ b,
         "Einsum": lambda *operands, equation: torch.einsum(equation.replace(" ", ""), *operands),
         "InstanceNormalization": lambda x, scale, bias, *, epsilon=1e-5: torch.group_norm(
             x, x.shape[1], scale, bias, epsilon

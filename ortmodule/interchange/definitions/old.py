@@ -9,8 +9,9 @@ from typing import Any, Literal
 import onnx_ir as ir
 from torch import Tensor
 
-from ortmodule.interchange.definitions import elementwise, indexing, layers, reductions, resampling, shapes
+from ortmodule.interchange.definitions import indexing, layers, reductions, resampling, shapes
 from ortmodule.interchange.definitions.table import DEFINITIONS, DTYPES, Ints, Kind, along, define
+from ortmodule.operators import logic, views
 
 define("Scatter", before=11)(indexing.scatter_elements)
 
@@ -69,7 +70,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 @define("Clip", before=11)
 def clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
-    return elementwise.clip(x, min, max)
+    return logic.clip(x, min, max)
 
 
 @define("Cast", before=6)
@@ -111,7 +112,7 @@ def concatenate(*parts: Tensor, axis: int = 1) -> Tensor:
 
 @define("Split", kind=Kind.MOVING, before=13)
 def split(x: Tensor, split: Ints | None = None, *, outputs: int, axis: int = 0) -> Any:
-    return shapes.split(x, split, outputs=outputs, axis=axis)
+    return views.split(x, split, outputs=outputs, axis=axis)
 
 
 @define("Pad", kind=Kind.GROWING, before=11)

@@ -1,23 +1,14 @@
 """Reductions, scans and softmax."""
 
-import functools
-from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ortmodule.interchange.definitions.table import Ints, along, define, define_each, widened
+from ortmodule.operators.reduction import as_real, place_of, reduction, running
 
 GUARDED_SOFTMAX = "ortmodule::GuardedSoftmax"  # gives zeros for a row that is all masked
-
-
-def _extreme(sign: int, x: Tensor, axes: Ints, keep: bool) -> Tensor:
-    if any(x.shape[axis] == 0 for axis in axes):  # of nothing, it is the dtype's far end
-        if x.is_floating_point() or x.dtype == torch.bool:
-            return torch.full_like(x.sum(axes, keep), -sign * torch.inf if x.is_floating_point() else sign < 0)
-        return torch.full_like(x.sum(axes, keep), torch.iinfo(x.dtype).min if sign > 0 else torch.iinfo(x.dtype).max)
-    return x.amax(axes, keep) if sign > 0 else x.amin(axes, keep)
 
 
 def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
@@ -26,58 +17,19 @@ def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
     return x
 
 
-def _real(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.double()
-
-
-def _reduction(function: Callable[[Tensor, Ints, bool], Tensor]) -> Callable[..., Tensor]:
-    def reduce(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        if not axes and (noop_with_empty_axes or not x.dim()):
-            return function(x[None], [0], False).to(x.dtype)
-        return function(x, [axis % x.dim() for axis in axes or range(x.dim())], bool(keepdims)).to(x.dtype)
-
-    return reduce
-
-
 define_each(
     {
-        "ReduceSum": _reduction(torch.sum),
-        "ReduceMean": _reduction(lambda x, axes, keep: _real(x).mean(axes, keep)),
-        "ReduceMax": _reduction(functools.partial(_extreme, 1)),
-        "ReduceMin": _reduction(functools.partial(_extreme, -1)),
-        "ReduceProd": _reduction(_product),
-        "ReduceL1": _reduction(lambda x, axes, keep: x.abs().sum(axes, keep)),
-        "ReduceL2": _reduction(lambda x, axes, keep: torch.linalg.vector_norm(_real(x), 2, axes, keep)),
-        "ReduceSumSquare": _reduction(lambda x, axes, keep: (x * x).sum(axes, keep)),
-        "ReduceLogSum": _reduction(lambda x, axes, keep: x.sum(axes, keep).log()),
-        "ReduceLogSumExp": _reduction(lambda x, axes, keep: widened(x).logsumexp(axes, keep)),
-        "Softmax": lambda x, *, axis=-1: x.softmax(axis),
+        "ReduceProd": reduction(_product),
+        "ReduceL1": reduction(lambda x, axes, keep: x.abs().sum(axes, keep)),
+        "ReduceL2": reduction(lambda x, axes, keep: torch.linalg.vector_norm(as_real(x), 2, axes, keep)),
+        "ReduceSumSquare": reduction(lambda x, axes, keep: (x * x).sum(axes, keep)),
+        "ReduceLogSum": reduction(lambda x, axes, keep: x.sum(axes, keep).log()),
+        "ReduceLogSumExp": reduction(lambda x, axes, keep: widened(x).logsumexp(axes, keep)),
+        "ArgMin": place_of(torch.argmin),
+        "CumProd": running(torch.cumprod, 1),
         "Det": lambda x: torch.linalg.det(x),
     }
 )
-
-
-def _place_of(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def find(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-        if select_last_index:
-            return x.shape[axis] - 1 - function(x.flip(axis), axis, bool(keepdims))
-        return function(x, axis, bool(keepdims))
-
-    return find
-
-
-def _running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
-    def scan(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        y = function(x.flip(axis) if reverse else x, axis, dtype=x.dtype)
-        if exclusive:
-            y = torch.cat([torch.full_like(y.narrow(axis, 0, 1), neutral), y], axis).narrow(axis, 0, x.shape[axis])
-        return y.flip(axis) if reverse else y
-
-    return scan
-
-
-define_each({"ArgMax": _place_of(torch.argmax), "ArgMin": _place_of(torch.argmin)})
-define_each({"CumSum": _running(torch.cumsum, 0), "CumProd": _running(torch.cumprod, 1)})
 
 
 @define(GUARDED_SOFTMAX)

@@ -7,65 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ortmodule.interchange.definitions.table import DTYPES, DataType, Ints, Kind, define, define_each
-
-define_each(
-    {
-        "Shape": lambda x, *, start=0, end=None: list(x.shape[start:end]),
-        "Size": lambda x: math.prod(x.shape),
-    }
-)
-define_each(
-    {
-        "Identity": lambda x: x,
-        "Concat": lambda *parts, axis: torch.cat(parts, axis),
-        "Transpose": lambda x, *, perm=None: x.permute(perm or list(range(x.dim()))[::-1]),
-        "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
-    },
-    Kind.MOVING,
-)
+from ortmodule.interchange.definitions.table import DTYPES, DataType, Ints, Kind, define
 
 
-@define("Reshape", kind=Kind.MOVING)
-def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(shape)])
-
-
-@define("Squeeze", kind=Kind.MOVING)
-def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    if any(x.shape[axis] != 1 for axis in axes or ()):
-        raise ValueError(f"cannot squeeze the axes {axes} of the shape {tuple(x.shape)}")
-    return x.squeeze() if axes is None else x.squeeze(axes)
-
-
-@define("Unsqueeze", kind=Kind.MOVING)
-def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
-    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
-        x = x.unsqueeze(axis)
-    return x
-
-
-@define("Slice", kind=Kind.MOVING)
-def take_slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts)):
-        if step < 0:  # unlike Python, ONNX clamps a start before the first element to that element
-            start = start if start >= -x.shape[axis] else -x.shape[axis]
-            x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
-        x = torch.ops.aten.slice(x, axis, start, end, step)
-    return x
-
-
-@define("Split", kind=Kind.MOVING)
-def split(x: Tensor, sizes: Ints | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
-    if not sizes:
-        each = (x.shape[axis] + outputs - 1) // outputs
-        sizes = [each] * (outputs - 1) + [x.shape[axis] - each * (outputs - 1)]
-    return tuple(x.split_with_sizes(sizes, axis))
-
-
-@define("Expand", kind=Kind.GROWING)
-def expand(x: Tensor, shape: Ints) -> Tensor:
-    return x.expand(torch.broadcast_shapes(x.shape, shape))
+@define("Flatten", kind=Kind.MOVING)
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @define("Tile", kind=Kind.GROWING)
@@ -106,11 +53,6 @@ def pad(
                 places = last - (places % (2 * last) - last).abs()
             x = x.index_select(axis, places.clamp(0, last))
     return x
-
-
-@define("Trilu")
-def triangle(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
-    return x.triu(k or 0) if upper else x.tril(k or 0)
 
 
 @define("DepthToSpace")

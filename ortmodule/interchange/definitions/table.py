@@ -1,6 +1,7 @@
 """The table of the operators that `from_onnx` reads. No other code can be reached from a file.
 
-A definition is a function: its positional parameters are the node's inputs, and its keywords the attributes. The
+It starts with the kernels that the operator table marks `importable`. A definition is a function:
+its positional parameters are the node's inputs, and its keywords the attributes. The
 annotation says how an input arrives:
 
     Tensor, list[Tensor], none      as it is
@@ -19,12 +20,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from ortmodule.graph.values import FLOATS, TORCH_DTYPES
-from ortmodule.operators.table import Function
+from ortmodule.operators.table import OPERATORS, Function
 
 # The number of outputs, the module's mode and device, and the dtype of the first input.
 CONTEXT = {"outputs", "training", "device", "input_dtype"}
@@ -140,3 +142,21 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _with_signature(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's own functions have none, and would take whatever a file passes. Autocast must not change a type."""
+    if not inspect.isbuiltin(function):
+        return function
+    by_inputs: dict[int, Callable[..., Any]] = {
+        1: lambda x: y.to(x.dtype) if (y := function(x)).is_floating_point() else y,
+        2: lambda a, b: function(a, b),
+        3: lambda condition, a, b: function(condition, a, b),
+    }
+    return by_inputs[onnx.defs.get_schema(name).max_input]
+
+
+for _name, _operator in OPERATORS.items():
+    if _operator.importable and _operator.function:
+        _kind = Kind.GROWING if _name == "Expand" else Kind.MOVING if _operator.view or _name == "Concat" else Kind.PURE
+        define(_name, kind=_kind)(_with_signature(_name, _operator.function))

@@ -1,0 +1,1 @@
+"""From a forward graph to a `Compiled`. `pipeline.py` lists the passes."""

@@ -1,0 +1,36 @@
+"""Finds attention, however it is spelled, with the rules of `graph_transformers`."""
+
+import onnx_ir as ir
+
+from graph_transformers import apply_rules, builtin_rules
+from graph_transformers.facts import facts
+from ortmodule.compiler.driver import Events
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.values import device_of, operator_of
+from ortmodule.operators.attention import ATTENTION, INPUTS
+from ortmodule.operators.random import new_seed
+from ortmodule.settings import Settings
+
+
+def fuse_attention(graph: ir.Graph, settings: Settings) -> Events:
+    """Each fused node gets its seed and the user's choice of back ends."""
+    use_efficient, use_flash = settings.use_efficient_attention, settings.use_triton and settings.use_flash_attention
+    if (use_efficient, use_flash) == (False, False) or not any(node.op_type == "Softmax" for node in graph):
+        return []
+    rules = builtin_rules("attention")
+    outcome = apply_rules(graph, rules)
+    finders = {rule.name for rule in rules if rule.file.endswith("find.toml")}
+    if any(operator_of(node) == "ortmodule::Attend" for node in graph):  # begun, but a step on the way did not fit
+        apply_rules(graph, [rule for rule in builtin_rules("definitions") if rule.name == "define_attend"])
+
+    for node in graph:
+        if operator_of(node) == ATTENTION:
+            g = Builder(graph, before=node)
+            is_random = node.attributes.get_float("dropout", 0.0) > 0
+            facts(node).effect = None  # the seed has it now
+            node.resize_inputs(len(INPUTS))
+            node.replace_input_with(len(INPUTS) - 1, new_seed(g, device_of(node.outputs[0])) if is_random else None)
+            for name, choice in (("use_efficient", use_efficient), ("use_flash", use_flash)):
+                if choice is not None:
+                    node.attributes.add(ir.AttrInt64(name, choice))
+    return [*outcome.fired, *(miss for miss in outcome.near_misses if miss.rule in finders)]

@@ -1,0 +1,1 @@
+"""From the elementwise work, casts and row reductions between matrix products to generated kernels."""

@@ -1,0 +1,149 @@
+"""Decides which nodes share a kernel, in one sweep.
+
+A cluster runs where its last node stood, and is *open* until a node outside it reads one of its results. Nothing
+depends on an open cluster, so a node may join and merge any open ones without making a cycle.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graph_transformers.facts import facts
+from graph_transformers.passes import effect_of
+from ortmodule.compiler.fusion.roles import Kind, Role, Shape, is_narrow, role_of
+from ortmodule.graph.values import HOST, device_of, inputs_of, operator_of, shape_of
+from ortmodule.operators.random import KEEP_MASK
+from ortmodule.operators.table import traits_of
+
+_MOST_NODES = 96
+_MOST_REPEATED = 12
+_PATIENCE = 48  # nodes that a cluster waits for; meanwhile its operands stay in memory
+
+
+@dataclass(eq=False)
+class Cluster:
+    frame: Shape
+    nodes: list[ir.Node]  # in running order. A node that is broadcast may be repeated in several clusters.
+    opened: int
+    is_open: bool = True
+
+    @functools.cached_property
+    def inputs(self) -> list[ir.Value]:
+        inside = set(self.nodes)
+        return list(dict.fromkeys(v for node in self.nodes for v in inputs_of(node) if v.producer() not in inside))
+
+
+def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
+    """The sorted `nodes` in an order in which they can run, with the fusable ones gathered."""
+    roles = {node: role for node in nodes if (role := role_of(node))}
+    order = list(_fusable_first(nodes, roles))
+    repeated = _repeated(order, roles)
+    home: dict[ir.Node, Cluster] = {}
+    members: dict[Cluster, list[ir.Node]] = {}
+    last_reader: dict[ir.Value, ir.Node] = {}
+    clock = 0
+    for node in order:
+        if node in repeated:
+            continue
+        role, operands = roles.get(node), [v for each in _with_repeated(node, repeated) for v in inputs_of(each)]
+        sources = [source for value in operands if (source := value.producer()) in home]
+        for source in sources:
+            if role is None or roles[source].kind is Kind.FINAL:
+                home[source].is_open = False
+        if role is None:
+            clock += 1
+            continue
+        shared = [value for value in operands if value.shape is not None and shape_of(value) == role.frame]
+        siblings = [last_reader[value] for value in shared if value in last_reader]
+        last_reader.update(dict.fromkeys(shared, node))
+
+        own = home[node] = Cluster(role.frame, [], clock)
+        members[own] = [node]
+        for neighbour in [*sources, *siblings]:
+            other = home[neighbour]
+            frame = _common_frame(own.frame, other.frame)
+            if other is own or not other.is_open:
+                continue
+            fits = len(members[own]) + len(members[other]) <= _MOST_NODES and clock - other.opened <= _PATIENCE
+            if fits and frame is not None and device_of(neighbour.outputs[0]) == device_of(node.outputs[0]):
+                own.frame, own.opened = frame, min(own.opened, other.opened)
+                home.update(dict.fromkeys(members[other], own))
+                members[own] += members.pop(other)
+            elif neighbour in sources:
+                other.is_open = False
+
+    position = {node: index for index, node in enumerate(order)}
+    for cluster, own_nodes in members.items():
+        everything = {each for node in own_nodes for each in _with_repeated(node, repeated)}
+        cluster.nodes = sorted(everything, key=position.__getitem__)
+    return [home.get(n, n) for n in order if n not in repeated and (n not in home or n is home[n].nodes[-1])]
+
+
+def _common_frame(a: Shape, b: Shape) -> Shape | None:
+    if len(a) != len(b) or a[:-1] != b[:-1]:
+        return None
+    return b if is_narrow(a) else a if is_narrow(b) or a == b else None
+
+
+def _fusable_first(nodes: Sequence[ir.Node], roles: dict[ir.Node, Role]) -> Iterator[ir.Node]:
+    """Each fusable node as early as it can run, to meet its operands' clusters while they are open.
+
+    Work on parameters and saved values alone goes the other way, and waits until its result is needed.
+    """
+    position = {node: index for index, node in enumerate(nodes)}
+    sources = {node: {s for v in inputs_of(node) if (s := v.producer()) in position} for node in nodes}
+    lazy: set[ir.Node] = set()
+    for node in nodes:
+        light = node in roles or traits_of(node).view or all(device_of(v) == HOST for v in node.outputs)
+        on_gradient = any(facts(value).is_gradient for value in inputs_of(node))
+        if light and sources[node] <= lazy and not on_gradient and not effect_of(node):
+            lazy.add(node)
+    waiting = {node: len(sources[node] - lazy) for node in nodes}
+    users: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for source in sources[node]:
+            users[source].append(node)
+
+    done: set[ir.Node] = set()
+    for first in nodes:
+        ready = [] if first in done or (first in lazy and users[first]) else [first]
+        while ready:
+            node = ready.pop()
+            pulled = [node]
+            for each in pulled:
+                done.add(each)
+                pulled += (late := sources[each] - done)
+                done |= late
+            yield from sorted(pulled, key=position.__getitem__)
+            for user in reversed(users[node]):
+                waiting[user] -= 1
+                if not waiting[user] and user in roles:
+                    ready.append(user)
+
+
+def _repeated(order: Sequence[ir.Node], roles: dict[ir.Node, Role]) -> dict[ir.Node, list[ir.Node]]:
+    """Cheap nodes that are only ever broadcast, which each reader computes for itself; each with those it needs."""
+    candidates: set[ir.Node] = set()
+    inside = set(order)
+    for node in reversed(order):
+        role, operator = roles.get(node), operator_of(node)
+        if role is None or role.kind is not Kind.MAP or operator == KEEP_MASK or node.outputs[0].is_graph_output():
+            continue
+        users = [user for user in node.outputs[0].consumers() if user in inside]
+        broadcast = all(user in candidates or (user in roles and roles[user].frame != role.frame) for user in users)
+        if users and broadcast and (is_narrow(role.frame) or traits_of(node).cheap):
+            candidates.add(node)
+    repeated: dict[ir.Node, list[ir.Node]] = {}
+    for node in order:
+        if node in candidates and len(needed := _with_repeated(node, repeated)) <= _MOST_REPEATED:
+            repeated[node] = needed
+    return repeated
+
+
+def _with_repeated(node: ir.Node, repeated: dict[ir.Node, list[ir.Node]]) -> list[ir.Node]:
+    needed = (each for v in inputs_of(node) if (source := v.producer()) in repeated for each in repeated[source])
+    return [*dict.fromkeys(needed), node]

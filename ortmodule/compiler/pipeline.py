@@ -1,0 +1,112 @@
+"""The passes, in order: from a forward graph to a `Compiled`, and from one of its ranges to a faster one."""
+
+import onnx_ir as ir
+
+from graph_transformers.facts import Role, facts
+from graph_transformers.passes import remove_dead_nodes
+from ortmodule.compiler.driver import Observer, Pass, always, rules, run_passes
+from ortmodule.compiler.forward.attention import fuse_attention
+from ortmodule.compiler.forward.blocks import recompute_blocks
+from ortmodule.compiler.forward.dropout import seed_dropouts
+from ortmodule.compiler.forward.edges import fuse_message_passing
+from ortmodule.compiler.forward.heads import fuse_heads
+from ortmodule.compiler.forward.slices import hoist_slices
+from ortmodule.compiler.forward.user_rules import apply_user_rules
+from ortmodule.compiler.fusion.fuse import fuse
+from ortmodule.compiler.fusion.names import name_idioms
+from ortmodule.compiler.markers import drop_markers
+from ortmodule.compiler.precompile import start_compiling
+from ortmodule.compiler.ranges.folding import fold_neighbours
+from ortmodule.compiler.ranges.windows import bypass_writes
+from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
+from ortmodule.compiler.training.differentiate import differentiate
+from ortmodule.compiler.training.embeddings import accumulate_embedding_gradients
+from ortmodule.compiler.training.recompute import choose_saved_values
+from ortmodule.compiler.training.stages import split_backward
+from ortmodule.compiler.training.zero_rows import mark_zero_rows
+from ortmodule.graph.cleanup import clean_up
+from ortmodule.graph.compiled import Boundary, Compiled
+from ortmodule.graph.values import is_training, operator_of
+from ortmodule.operators import contests
+from ortmodule.operators.host import place_on_host
+from ortmodule.settings import Settings
+
+
+def _tidy(graph: ir.Graph, _: Settings) -> None:
+    clean_up(graph, before_gradients=is_training(graph))
+
+
+def _drop_idle_markers(graph: ir.Graph, _: Settings) -> None:
+    if not is_training(graph):
+        drop_markers(graph)
+
+
+def _drop_views(graph: ir.Graph, _: Settings) -> None:
+    graph.outputs[:] = [value for value in graph.outputs if facts(value).role is not Role.VIEW]
+    remove_dead_nodes(graph)
+
+
+def _drop_results(graph: ir.Graph, _: Settings) -> None:
+    """The YieldOp has them. They were outputs so far, for the passes to keep them as they keep any output."""
+    graph.outputs[:] = [value for value in graph.outputs if facts(value).gradient_of is not None]
+
+
+def _mark_contested(graph: ir.Graph, _: Settings) -> None:
+    for node in graph if contests.CANDIDATES else ():
+        facts(node).contested = operator_of(node) in contests.CANDIDATES
+
+
+FORWARD: list[Pass | str] = [
+    "torch_exported",
+    _drop_idle_markers,
+    _tidy,
+    "post_processed",
+    _drop_views,
+    start_compiling,
+    apply_user_rules,
+    fuse_attention,
+    hoist_slices,
+    rules("forward/rules"),
+    seed_dropouts,
+    name_idioms,
+    _tidy,
+]
+TRAINING: list[Pass | str] = [
+    "optimized_pre_grad",
+    fuse_heads,
+    _tidy,
+    fuse_message_passing,
+    recompute_blocks,
+    differentiate,
+    always(clean_up),
+    "optimized",
+    mark_zero_rows,
+    accumulate_embedding_gradients,
+    choose_saved_values,  # which a later clean-up would undo
+    _drop_results,
+]
+INFERENCE: list[Pass | str] = ["optimized", fuse_heads, always(remove_dead_nodes), fuse_message_passing]
+
+# These keep the number and order of a range's inputs and outputs, and write to no input that is not donated.
+RANGE: list[Pass | str] = [
+    always(drop_markers),
+    always(clean_up),
+    _mark_contested,
+    bypass_writes,
+    fold_neighbours,
+    fuse,
+    skip_zero_rows,
+    "lowered",
+]
+
+
+def compile_graph(graph: ir.Graph, boundary: Boundary, settings: Settings, observe: Observer) -> Compiled:
+    trains = is_training(graph)
+    passes = [*FORWARD, *(TRAINING if trains else INFERENCE), always(place_on_host), "execution_model"]
+    outcome = run_passes(graph, passes, settings, observe)
+    stages = split_backward(graph) if trains else []
+    return Compiled(graph, boundary, stages, outcome.fired, list(map(str, outcome.near_misses)))
+
+
+def lower(graph: ir.Graph, settings: Settings, observe: Observer) -> None:
+    run_passes(graph, RANGE, settings, observe)

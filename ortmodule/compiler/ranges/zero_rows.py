@@ -1,0 +1,48 @@
+"""Lets backward's matrix products skip the rows of a gradient that are zero."""
+
+import math
+
+import onnx_ir as ir
+
+from graph_transformers.facts import facts
+from ortmodule.graph.builder import Builder
+from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, shape_of, type_of
+from ortmodule.operators.rows import weight_shape
+from ortmodule.settings import Settings
+from ortmodule_kernels import rows as row_kernels
+
+COPY_COST = 40  # multiplications that take as long as copying one element
+LEAST_WEIGHT = 1 << 13  # elements; by a smaller matrix a product is hardly more than a copy
+LEAST_WORK = 1 << 24  # multiplications that take about fifty times as long as looking at their rows
+
+
+def skip_zero_rows(graph: ir.Graph, _: Settings) -> None:
+    """On a GPU, the host would have to wait for each count of rows."""
+    searches: dict[ir.Value, ir.Node] = {}
+    for node in graph:
+        if operator_of(node) != "ortmodule::Product" or (position := facts(node).zero_rows) is None:
+            continue
+        gradient, weight = inputs_of(node)[position], weight_shape(node, position)
+        if weight is None or math.prod(weight) < LEAST_WEIGHT or device_of(gradient) != "cpu":
+            continue
+        if (source := _unreshaped(gradient)) not in searches:
+            few = type_of(gradient)._replace(shape=(ir.SymbolicDim(None), shape_of(gradient)[-1]))
+            types = [few._replace(dtype=INT64, shape=few.shape[:1]), few]
+            size = math.prod(weight)
+            options = {"most": size / (size + COPY_COST * sum(weight)), "least_rows": LEAST_WORK // size}
+            searches[source] = Builder.beside(node).node("ortmodule::NonzeroRows", [gradient], types, **options)
+        node.op_type = "RowProduct"
+        node.attributes.add(ir.AttrInt64("gradient", position))
+        node.resize_inputs(5)
+        for index, value in enumerate(searches[source].outputs, start=3):
+            node.replace_input_with(index, value)
+    if searches:
+        row_kernels.prepare()
+
+
+def _unreshaped(x: ir.Value) -> ir.Value:
+    while (node := x.producer()) and operator_of(node) == "Reshape":
+        if shape_of(inputs_of(node)[0])[-1:] != shape_of(x)[-1:]:
+            break
+        x = inputs_of(node)[0]
+    return x

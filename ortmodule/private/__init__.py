@@ -1,0 +1,1 @@
+"""Every private API of torch, under plain names."""

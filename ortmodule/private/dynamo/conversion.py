@@ -1,0 +1,329 @@
+"""One frame through Dynamo: compiled, split around its loops, or left to eager with a cause."""
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import logging
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_line
+from ortmodule.private import internals
+from ortmodule.private.dynamo import python_corrections  # noqa: F401 (importing registers them)
+from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
+from ortmodule.private.dynamo.rewinding import without_rewinding
+from ortmodule.private.dynamo.splitting import Splitter
+from ortmodule.private.dynamo.wording import cause_of
+from ortmodule.private.names import private
+
+config = private("torch._dynamo.config")
+compile_lock = private("torch._dynamo.convert_frame.compile_lock")
+converter_for = private("torch._dynamo.convert_frame.convert_frame_assert")
+has_tensor_in_frame = private("torch._dynamo.convert_frame.has_tensor_in_frame")
+BackendFailed = private("torch._dynamo.exc.BackendCompilerFailed")
+Unsupported = private("torch._dynamo.exc.Unsupported")
+InternalError = private("torch._dynamo.exc.InternalTorchDynamoError")
+Guards = private("torch._dynamo.guards.GuardManagerWrapper")
+GuardedCode = private("torch._dynamo.types.GuardedCode")
+verdict_for = private("torch._dynamo.types.wrap_guarded_code")
+CompileId = private("torch._guards.CompileId")
+pgo = private("torch._dynamo.pgo")
+break_reasons = private("torch._dynamo.utils.graph_break_reasons")
+
+_KNOWN = "the function that is called has a graph break"
+_SETTINGS = {
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to()` and `requires_grad_` leave a module's dict as it is
+    "skip_guards_on_constant_func_defaults": False,
+    "allow_unspec_int_on_nn_module": True,  # a step counter becomes a symbol instead of a compilation each step
+    "allow_empty_graphs": True,  # or a function that once did nothing is never looked at again
+    "allow_rnn": True,
+    "use_numpy_random_stream": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
+    "optimize_ddp": False,  # backward is split for DDP already
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "nested_graph_breaks": False,
+    "suppress_errors": False,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+    "log_compilation_metrics": False,
+}
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    # A log message is sent after the graph instead of ending it. Libraries add methods such as `warning_once`.
+    logs = {method for name, method in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}
+    settings = _SETTINGS | {"reorderable_logging_functions": config.reorderable_logging_functions | logs}
+    with compile_lock, config.patch({name: value for name, value in settings.items() if hasattr(config, name)}):
+        yield
+
+
+@dataclass
+class Outcome:
+    verdict: Any = None  # Dynamo's, with the code to run. Without one, the frame runs in eager.
+    breaks: list[Cause] = field(default_factory=list)
+    failure: Cause | None = None
+    is_fallback: bool = False  # even if the function computes nothing itself
+
+    @staticmethod
+    def too_often(code: types.CodeType, times: int) -> "Outcome":
+        reason = f"{code.co_name} has been compiled {times} times, as what it reads keeps changing"
+        cure = "pass what changes as a tensor, or keep it out of this function"
+        return Outcome(failure=Cause(reason, _place_of(code), cure=cure), is_fallback=True)
+
+
+class _Split(BaseException):
+    """Ends a trace. Dynamo lets only a BaseException through unchanged."""
+
+
+class Answer(BaseException):
+    """Ends a trace that was a question."""
+
+
+class _Question:
+    """Follows a trace up to the first operator that combines a parameter with other data, in the caller's mode."""
+
+    def __init__(self) -> None:
+        self._needs_gradients = torch.is_grad_enabled()
+        self._visits: collections.Counter[Any] = collections.Counter()
+
+    def before_call(self, site: Any, target: Any, arguments: Any) -> None:
+        nodes = [x.node for x in internals.leaves(arguments) if isinstance(x, torch.fx.Proxy)]
+        kinds = {_is_of_parameters(node) for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)}
+        if len(kinds) == 2 and not str(getattr(target, "__name__", target)).endswith(("_", "setitem")):
+            if torch.is_grad_enabled() or not self._needs_gradients:
+                raise Answer(True)
+            self._visits.update(filter(_is_of_parameters, nodes))
+            if max(self._visits.values()) > 2:  # the method generates, which could take long to trace
+                raise Answer(False)
+
+    def before_break(self, *_: Any) -> None:
+        raise Answer(False)
+
+    def before_inlining(self, line: int, code: types.CodeType) -> None:
+        pass
+
+    on_guards = before_break
+
+
+def _is_of_parameters(node: torch.fx.Node) -> bool:
+    if node.op == "placeholder":
+        return isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+    return any(map(_is_of_parameters, node.all_input_nodes[:1]))
+
+
+class _Trail:
+    """The calls that led to the latest graph break.
+
+    Each function on the way is compiled in turn, and would trace everything before the break again to find it.
+    """
+
+    def __init__(self) -> None:
+        self.stack: Sequence[traceback.FrameSummary] = ()
+
+    def cause_of(self, message: str, stack: Sequence[traceback.FrameSummary], place: str) -> Cause:
+        if not message.startswith(_KNOWN):
+            self.stack, self._cause = stack or (), cause_of(message, stack, place)
+        return self._cause
+
+    def through(self, code: types.CodeType) -> list[traceback.FrameSummary]:
+        lines = {line for _, _, line in code.co_lines()}
+        here = code.co_filename, code.co_name
+        return [frame for frame in self.stack[1:] if (frame.filename, frame.name) == here and frame.lineno in lines]
+
+    def leads(self, file: str, line: int, callee: types.CodeType) -> bool:
+        steps = ((a.filename, a.lineno, b.filename, b.name) for a, b in itertools.pairwise(self.stack))
+        return (file, line, callee.co_filename, callee.co_name) in steps
+
+
+class Converter:
+    def __init__(self, client: Any, corrections: Collection[str], cleanups: list[Callable[[], None]]) -> None:
+        self._client, self._corrections, self._cleanups = client, corrections, cleanups
+        self._refused: dict[Any, str] = {}  # the calls at which a graph ends, and why
+        self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
+        self._convert = converter_for(self._compile_graph, one_graph=False)
+        self._splitter = Splitter()
+        self.trail = _Trail()
+        self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
+
+    def convert(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Outcome:
+        code = self._code = frame.f_code
+        here, seen = _place_of(code), len(break_reasons)
+        if (known := self.trail.through(code)) and (driver := self._driver(known, can_resume=True)):
+            return Outcome(self._verdict_for(driver))
+        try:
+            state = self._private_state(self._dynamic_sizes)
+            with self._client.capturing(), state, without_rewinding(), _older_objects_frozen():
+                verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
+        except _Split as split:
+            return Outcome(self._verdict_for(split.args[0]))
+        except BackendFailed as error:
+            if isinstance(error.inner_exception, Untrusted):
+                return Outcome(failure=Cause(str(error.inner_exception), here), is_fallback=True)
+            raise error.inner_exception from None
+        except Exception as error:
+            return self._after_failure(error, here)
+        finally:
+            reasons, break_reasons[seen:] = break_reasons[seen:], []
+        if verdict.guarded_code is None and verdict.apply_to_code:
+            skipped = Cause(f"{code.co_name} is not a function that can be traced", here)
+            return Outcome(failure=skipped if has_tensor_in_frame(frame) else None)
+        if verdict.guarded_code is not None:
+            self.compiled.append((code, verdict.guarded_code.guard_manager))
+        return Outcome(verdict, [self.trail.cause_of(found.reason, found.user_stack, here) for found in reasons])
+
+    def reads_parameters(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any) -> bool:
+        question, seen = _Question(), len(break_reasons)
+        try:
+            state = self._private_state(collections.defaultdict(pgo.CodeState))
+            with (
+                state,
+                without_rewinding(),
+                corrected_dynamo(self._corrections, question),
+                contextlib.suppress(Exception),
+            ):
+                converter_for(question.before_break, one_graph=False)(frame, cache_entry, hooks, frame_state)
+        except Answer as answer:
+            return answer.args[0]
+        finally:
+            del break_reasons[seen:]
+        return False
+
+    def _after_failure(self, error: Exception, here: str) -> Outcome:
+        stack = getattr(error, "real_stack", None) or []
+        cause = self.trail.cause_of(str(error), stack, here)
+        if "_fully_shard" in f"{error}{stack}":
+            # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
+            return Outcome(breaks=[Cause("FSDP's hooks run between graphs", cause.place)])
+        if not isinstance(error, Unsupported | InternalError):
+            return Outcome(failure=cause, is_fallback=True)
+        raises = str(error).startswith("Observed exception")  # which says more about this call than about the code
+        if not raises and (driver := self._driver(stack, can_resume=False)):
+            return Outcome(self._verdict_for(driver), [cause])
+        return Outcome(failure=cause)
+
+    def _around_refusals(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
+        """Where the graph has no form for a call, trace again with a break there."""
+        while True:
+            try:
+                with corrected_dynamo(self._corrections, self):
+                    return self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+            except BackendFailed as error:
+                if not isinstance(refusal := error.inner_exception, Uncapturable):
+                    raise
+                self._refused[refusal.call_site] = refusal.reason
+
+    def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        held = [self._compile(module, inputs)]
+        self._cleanups.append(held.clear)  # Dynamo puts what it gets among the user's globals
+        return lambda *arguments: held[0](*arguments)
+
+    def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        return self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
+
+    def before_call(self, site: Any, target: Any, arguments: Any) -> None:
+        if site in self._refused:
+            end_graph(self._refused[site])
+
+    def before_inlining(self, line: int, code: types.CodeType) -> None:
+        if self.trail.leads(self._code.co_filename, line, code):
+            end_graph(_KNOWN)
+
+    def before_break(self, reason: Any) -> None:
+        self.trail.cause_of(reason.reason, reason.user_stack, _place_of(self._code))
+        leaves_rest_to_eager = reason.reason in ("step_unsupported", "comprehension_graph_break")
+        if driver := self._driver(reason.user_stack, can_resume=not leaves_rest_to_eager):
+            raise _Split(driver)
+
+    def on_guards(self, manager: Any) -> None:
+        self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))
+
+    def allows_driver(self, code: types.CodeType) -> bool:
+        return "split_functions" in self._corrections and (
+            is_users(file := code.co_filename) or file.startswith(QUANTIZATION)
+        )
+
+    def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> types.CodeType | None:
+        code = self._code
+        if not self.allows_driver(code):
+            return None
+        line = stack[0].lineno if stack and stack[0].filename == code.co_filename else None
+        return self._splitter.split(code, line or code.co_firstlineno, can_resume)
+
+    def _verdict_for(self, driver: types.CodeType) -> Any:
+        guards = Guards()
+        if whole := [found for code, found in self.compiled if code is self._code]:  # earlier graphs keep their calls
+            guards.root.add_lambda_guard(lambda scope: not any(each.check(scope) for each in whole), ["split"], None)
+        return verdict_to_run(driver, guards)
+
+    @contextlib.contextmanager
+    def _private_state(self, dynamic_sizes: Any) -> Iterator[None]:
+        shared, pgo._CODE_STATE = pgo._CODE_STATE, dynamic_sizes
+        loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch._dynamo", "torch._subclasses"))}
+        try:
+            # Dynamo's advice is about torch.compile; what matters of it goes into the wrapper's own report.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+                for logger, level in loggers.items():
+                    logger.setLevel(logging.CRITICAL if level in (logging.NOTSET, logging.WARNING) else level)
+                yield
+        finally:
+            pgo._CODE_STATE = shared
+            for logger, level in loggers.items():
+                logger.setLevel(level)
+
+
+class WholeConverter(Converter):
+    """For a pass of an autograd.Function, which is one graph or none."""
+
+    def before_break(self, reason: Any) -> None:
+        raise _Split(None)
+
+    def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        try:
+            return self._client.compile(module, inputs, lambda site: True, is_pass=True)
+        except (Uncapturable, NotImplementedError):
+            raise _Split(None) from None
+
+    def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> None:
+        return None
+
+    def _verdict_for(self, driver: types.CodeType) -> None:
+        return None
+
+
+def verdict_to_run(driver: types.CodeType, guards: Any = None) -> Any:
+    """Dynamo runs the code of a cache entry untraced, and traces what that calls."""
+    return verdict_for(GuardedCode(driver, guards or Guards(), CompileId(frame_id=0, frame_compile_id=0)))
+
+
+@contextlib.contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
+    if gc.get_freeze_count():  # the program manages this itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _place_of(code: types.CodeType) -> str:
+    own = f"{code.co_filename}:{code.co_firstlineno}"
+    return own if is_users(code.co_filename) else users_line(traceback.extract_stack())

@@ -1,0 +1,44 @@
+"""Fake tensors and dispatch modes: what capture needs of torch to watch a call that computes nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ortmodule.private.names import EXPORT, optional, private
+
+is_traceable_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatcher")
+HigherOrderOperator = private("torch._ops.HigherOrderOperator")
+tracing_context = private("torch._guards.TracingContext.get")
+count_transforms = private("torch._C._functorch.get_dynamic_layer_stack_depth")
+below_autograd = private("torch._C._AutoDispatchBelowADInplaceOrView")
+leave_vmap = private("torch._C._functorch._vmap_decrement_nesting")
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode")
+unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
+FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
+decomposition_table = private("torch._decomp.decomposition_table", EXPORT)
+ConstantSource = private("torch._dynamo.source.ConstantSource", EXPORT)
+DataDependentOutputException = private("torch._subclasses.fake_tensor.DataDependentOutputException", EXPORT)
+DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutputShapeException", EXPORT)
+set_mkldnn = private("torch._C._set_mkldnn_enabled", EXPORT)  # the public switch can be frozen
+
+
+@contextlib.contextmanager
+def as_for_export() -> Iterator[None]:
+    """Libraries skip their checks of values when they see these flags, and torch its device-specific fused layers."""
+    attention = torch.backends.mha
+    with contextlib.ExitStack() as stack:
+        if session_flags := optional("torch.compiler._session_flags"):
+            keys = (optional(f"torch.compiler._IS_{name}") for name in ("COMPILING", "EXPORTING"))
+            stack.enter_context(session_flags(*keys))
+        else:
+            stack.enter_context(mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        stack.callback(set_mkldnn, torch.backends.mkldnn.enabled)
+        set_mkldnn(False)
+        yield

@@ -1,0 +1,84 @@
+"""Writes to tensors that eager's backward would read. A graph has values, not memory, so it would not notice them.
+
+Dynamo has already run the code on fake tensors with autograd on, so autograd itself says what eager saves.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ortmodule.fallback import Uncapturable
+from ortmodule.private import internals
+from ortmodule.private.fakes import HigherOrderOperator
+
+
+class FailsInBackward(Uncapturable):
+    """Eager's backward raises its in-place error, which is the user's to see."""
+
+
+def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx.Node, str]]) -> None:
+    """`hidden_writes` are the nodes that write through `.data`, each with the user's line."""
+    first_saved: dict[StorageWeakRef, int] = {}
+    try:
+        for time, x in _saved_by_eager(_examples(module.graph.output_node().all_input_nodes)):
+            storage = storage_of(x)
+            first_saved[storage] = min(time, first_saved.get(storage, time))
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        # What a checkpoint seems to save, eager computes again, so it may well run.
+        recomputes = any(str(node.target) == "tag_activation_checkpoint" for node in module.graph.nodes)
+        kind = Uncapturable if recomputes else FailsInBackward
+        raise kind("forward changes a tensor in place that backward needs") from None
+    for node, place in hidden_writes:
+        earlier = _examples(itertools.takewhile(functools.partial(operator.is_not, node), module.graph.nodes))
+        now = max((x.grad_fn._sequence_nr() for x in earlier if x.grad_fn and x.grad_fn.next_functions), default=-1)
+        for x in _examples(node.all_input_nodes[:1]):
+            if first_saved.get(storage_of(x), now + 1) <= now:
+                raise Uncapturable("a write through .data changes a tensor that backward reads", place)
+
+
+def saved_storages(module: fx.GraphModule) -> set[StorageWeakRef]:
+    """The memory that eager's backward reads. A checkpoint or a Function is taken to read all that it is given."""
+    saved = [x for _, x in _saved_by_eager(_examples(module.graph.output_node().all_input_nodes))]
+    for node in module.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):
+            saved += _examples(node.all_input_nodes)
+    return set(map(storage_of, saved))
+
+
+def storage_of(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
+
+
+def _examples(nodes: Iterable[fx.Node]) -> list[Any]:
+    return [x for x in internals.leaves([node.meta.get("example_value") for node in nodes]) if isinstance(x, Tensor)]
+
+
+def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    return saved_by([x.grad_fn for x in results])
+
+
+def saved_by(functions: Sequence[Any], also: Sequence[str] = ()) -> Iterator[tuple[int, Tensor]]:
+    """Each tensor that these autograd nodes and those before them saved, with the sequence number of its node.
+
+    `also` are further attributes to look in.
+    """
+    pending, seen = list(functions), set()
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending.extend(following for following, _ in function.next_functions)
+            names = *_saved_names(function.__class__), *also
+            values = internals.leaves([getattr(function, name, None) for name in names])
+            yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_") and "tensors" not in name]

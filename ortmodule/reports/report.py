@@ -1,0 +1,168 @@
+"""What a wrapper has done so far, and the report that `explain` makes of it."""
+
+import collections
+import functools
+import re
+import textwrap
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import onnx
+
+from graph_transformers.facts import facts
+from ortmodule.executor.plan import Plan
+from ortmodule.executor.profiling import Profile, now
+from ortmodule.executor.saved import Saved, megabytes
+from ortmodule.fallback import Cause
+from ortmodule.graph.compiled import Compiled
+from ortmodule.graph.serialization import to_proto
+from ortmodule.graph.values import operator_of
+from ortmodule.operators import tally
+from ortmodule.operators.aten import aten_name
+from ortmodule.operators.projected_loss import PROJECTED_LOSS, has_logits
+from ortmodule.reports.coverage import Coverage
+from ortmodule.reports.verdict import advice
+
+WIDTH = 100
+MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
+
+
+@dataclass
+class Record:
+    coverage: Coverage
+    capture_seconds: float = 0.0
+    plans: list[Plan] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)
+    near_misses: list[str] = field(default_factory=list)
+    fallbacks: list[Cause] = field(default_factory=list)
+    graph_breaks: list[Cause] = field(default_factory=list)
+
+    def add(self, compiled: Compiled, plan: Plan) -> None:
+        self.plans.append(plan)
+        self.coverage.plans.append(plan)
+        self.rewrites += compiled.rewrites
+        self.near_misses += compiled.near_misses
+
+    def count(self, mode: str) -> int:
+        return sum(facts(plan.graph).mode == mode for plan in self.plans)
+
+
+class Report:
+    """A wrapper's state at the time of `explain`. Print it for a summary.
+
+    `share`: of the matrix work, what ran in graphs; None if there was none. `compile_seconds`: the time spent on
+    capture and on the first run of each program. `advice`: the one change that would gain most, or nothing.
+    `graphs`: each graph after the rules and before kernel fusion. `rewrites`: the name of a rule for each time that it
+    fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
+    `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
+    multiplications `asked` so far of the matrix products that can skip rows, and how many of them were `skipped`.
+    `saved`: for each training graph, the `size` and `description` of what its first call kept for backward.
+    """
+
+    def __init__(self, title: str, record: Record, keeps_outputs: bool) -> None:
+        self._title, self._plans = title, list(record.plans)
+        self._joins_another = record.coverage.joins_another
+        self.share = record.coverage.losses().get("")
+        self.compile_seconds = record.capture_seconds + sum(plan.seconds for plan in self._plans)
+        may_drop = keeps_outputs and any(map(_returns_logits, self._plans))
+        self.advice = advice(record.coverage, record.fallbacks, record.graph_breaks, len(self._plans), may_drop)
+        self.rewrites = list(record.rewrites)
+        self.near_misses = list(dict.fromkeys(record.near_misses))
+        self.fallbacks = list(map(str, record.fallbacks))
+        self.graph_breaks = list(map(str, record.graph_breaks))
+        programs = [program for plan in self._plans for program in plan.programs]
+        self.programs = [program.source for program in programs]
+        self.kernels = collections.Counter(kernel for program in programs for kernel in program.kernels or ())
+        self.skipped = tally.total(
+            [site.tally for program in programs for site in program.sites.values() if site.tally]
+        )
+        self.saved = [plan.saved for plan in self._plans if plan.saved is not None]
+
+    @functools.cached_property
+    def graphs(self) -> list[onnx.ModelProto]:
+        return [to_proto(plan.graph) for plan in self._plans]
+
+    def profile(self, step: Callable[[], object]) -> Profile:
+        """Call `step`, which should run the model forward and backward, and time each kernel of these graphs."""
+        profile, start = Profile(), now()
+        try:
+            for plan in self._plans:
+                plan.profile = profile
+            step()
+        finally:
+            for plan in self._plans:
+                plan.profile = None
+        profile.seconds += now() - start
+        if not profile.entries:
+            raise RuntimeError("the step ran none of this report's graphs: run it once, then call explain again")
+        return profile
+
+    def __str__(self) -> str:
+        if not (self._plans or self.fallbacks or self.graph_breaks or self.advice):
+            if self._joins_another:
+                return f"{self._title}: it runs inside the graphs of an outer wrapper or function; explain that"
+            return f"{self._title}: nothing has been captured yet; run a training step first"
+        nodes = [node for plan in self._plans for node in plan.nodes]
+        aten = filter(None, map(aten_name, nodes))
+        kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
+        work = "it" if self.share is None else f"{self.share:.0%} of the matrix work"
+        graphs = f"{len(self._plans)} graph{'s' * (len(self._plans) != 1)}"
+        return "\n".join(
+            [
+                f"{self._title}: {work} ran in {graphs}; compiling took {self.compile_seconds:.1f} s",
+                *_told("Best change", [self.advice or "none found"]),
+                *_listed("Graphs", list(map(_describe, self._plans))),
+                *_counted("Rewrites", self.rewrites),
+                *_counted("Kernels", kernels),
+                *_counted("ATen nodes", aten),
+                *(_listed("Skipped", [str(self.skipped)]) if self.skipped.asked else []),
+                *(_section("Saved", _describe_saved(self.saved)) if any(self.saved) else []),
+                *(_listed("Near misses", self.near_misses) if self.near_misses else []),
+                *_told("Graph breaks", self.graph_breaks),
+                *_told("Fallbacks", self.fallbacks),
+            ]
+        )
+
+    __repr__ = __str__
+
+
+def _describe(plan: Plan) -> str:
+    dims = dict.fromkeys(
+        str(dim) for value in plan.graph.inputs for dim in value.shape or () if not isinstance(dim, int)
+    )
+    sizes = f"symbolic {', '.join(dims)}" if dims else "static sizes"
+    return f"{facts(plan.graph).mode}, {len(plan.nodes)} nodes, {len(plan.programs)} programs, {sizes}"
+
+
+def _describe_saved(graphs: list[list[Saved]]) -> list[str]:
+    sizes = [sum(value.size for value in saved) for saved in graphs]
+    most = graphs[sizes.index(max(sizes))]
+    whose = "" if len(graphs) == 1 else ", by the graph that keeps most"
+    largest = [str(value) + f" (×{count})" * (count > 1) for value, count in collections.Counter(most).items()]  # noqa: RUF001
+    return [f"{megabytes(max(sizes))} in {len(most)} tensors for backward{whose}", *largest[: MAX_ITEMS - 1]]
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    shown = items if len(items) <= MAX_ITEMS else [*items[: MAX_ITEMS - 1], f"and {len(items) - MAX_ITEMS + 1} more"]
+    return _section(title, [item if len(item) <= WIDTH - 16 else f"{item[:44]}…{item[-39:]}" for item in shown])
+
+
+def _told(title: str, items: list[str]) -> list[str]:
+    """Whole, since the line and the cure come last. A path keeps only its last two parts."""
+    short = [re.sub(r"\S*[/\\]([^/\\\s]+[/\\][^/\\\s]+:\d+)", r"\1", item) for item in items[: MAX_ITEMS - 1]]
+    lines = [line for item in short for line in textwrap.wrap(item, WIDTH - 16, subsequent_indent="  ")]
+    return _section(title, lines + [f"and {len(items) - len(short)} more"] * (len(items) > len(short)))
+
+
+def _returns_logits(plan: Plan) -> bool:
+    """Whether a fused loss has to give its logits as well."""
+    return any(operator_of(node) == PROJECTED_LOSS and has_logits(node) for node in plan.nodes)
+
+
+def _counted(title: str, items: Iterable[str]) -> list[str]:
+    counts = ", ".join(f"{item}×{count}" for item, count in collections.Counter(items).most_common())  # noqa: RUF001
+    return _section(title, textwrap.wrap(counts, WIDTH - 16, max_lines=MAX_ITEMS, placeholder=" …"))
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"  {'' if index else title:<14}{line}" for index, line in enumerate(lines or ["none"])]

@@ -1,0 +1,1 @@
+"""One wrapper's calls, and the compilations and fallbacks that they lead to."""

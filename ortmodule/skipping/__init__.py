@@ -1,1 +1,0 @@
-"""Leaves out the work whose result is zero or is never read. See docs/skipping.md."""
