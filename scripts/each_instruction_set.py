@@ -21,10 +21,10 @@ LEVELS = [
 ]
 TESTS = [
     "kernels",
-    "folding",
+    "compiler/ranges",
     "amp/test_multi_tensor.py",
-    "skipping/test_loss_kernels.py",
-    "skipping/test_row_kernels.py",
+    "compiler/skipping/test_loss_kernels.py",
+    "compiler/skipping/test_row_kernels.py",
 ]
 
 

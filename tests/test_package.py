@@ -1,6 +1,7 @@
 """The wheel, and the directions in which the three packages import."""
 
 import ast
+import graphlib
 import os
 import re
 import shutil
@@ -38,12 +39,97 @@ def test_import_directions(package, forbidden):
     assert not imports_of(SOURCES[package]) & forbidden
 
 
-def test_private_torch_modules_are_used_in_one_folder():
-    files = [file for folder in SOURCES.values() for file in folder.rglob("*.py")]
-    users = {
-        file.parent for file in files if re.search(r"\btorch\.(\w+\.)*_(C|dynamo|inductor|pytree)\b", file.read_text())
+# A level imports only itself and earlier ones. Folders that share a level never import each other, but for the last.
+LEVELS = [
+    ["options", "fallback"],
+    ["settings"],
+    ["private"],
+    ["graph"],
+    ["operators"],
+    ["capture", "compiler", "executor"],
+    ["reports"],
+    ["session"],
+    ["function"],
+    ["wrapper", "backend"],
+    ["verification"],
+    ["interchange", "optim"],
+    ["amp"],
+    ["__init__"],
+    ["legacy", "__main__"],
+]
+COMPILER_LEVELS = [["driver", "markers"], ["fusion"], ["forward", "training", "ranges", "precompile"], ["pipeline"]]
+
+
+def import_graph(root, package):
+    """From each module to those of the package that it imports, wherever in the file."""
+    files = {".".join(file.relative_to(root).with_suffix("").parts): file for file in root.rglob("*.py")}
+
+    def module_of(name):
+        name = name.removeprefix(package).lstrip(".")
+        found = next((each for each in (name, f"{name}.__init__".lstrip(".")) if each in files), None)
+        return found or module_of(name.rpartition(".")[0])
+
+    def imported(module, node):
+        if isinstance(node, ast.Import):
+            return [alias.name for alias in node.names]
+        base = [package, *module.split(".")[: -node.level]] if node.level else []
+        return [".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names]
+
+    return {
+        module: {
+            module_of(name)
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for name in imported(module, node)
+            if name.partition(".")[0] == package
+        }
+        for module, file in files.items()
     }
-    assert users == {ROOT / "ortmodule" / "capture"}
+
+
+def upward_imports(graph, levels, inside=""):
+    level = {name: index for index, names in enumerate(levels) for name in names}
+    parts = {name: name.removeprefix(inside).partition(".")[0] for name in graph if name.startswith(inside)}
+    edges = [(a, b) for a in parts for b in graph[a] if b in parts and parts[a] != parts[b]]
+    return [(a, b) for a, b in edges if level[parts[b]] >= level[parts[a]]]
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_no_import_goes_in_a_circle(package):
+    graphlib.TopologicalSorter(import_graph(SOURCES[package], package)).prepare()
+
+
+def test_no_import_goes_upward():
+    graph = import_graph(SOURCES["ortmodule"], "ortmodule")
+    assert not upward_imports(graph, LEVELS) + upward_imports(graph, COMPILER_LEVELS, inside="compiler.")
+
+
+def test_an_import_inside_a_function_counts(tmp_path):
+    (tmp_path / "options.py").write_text("def late():\n    from ortmodule import wrapper\n")
+    (tmp_path / "wrapper.py").write_text("from .options import late\n")
+    graph = import_graph(tmp_path, "ortmodule")
+    assert upward_imports(graph, LEVELS) == [("options", "wrapper")]
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_private_torch_apis_are_used_in_one_folder():
+    """Beside named tuples' own, there remain what a subclass inherits from `nn.Module`, `Optimizer` or `GradScaler`."""
+    inherited = {"_modules", "_parameters", "_buffers", "_call_impl", "_forward_hooks", "_forward_pre_hooks"}
+    inherited |= {"_replace", "_fields", "_getframe", "_replicate_for_data_parallel", "_unscale_grads_"}
+    files = [file for file in SOURCES["ortmodule"].rglob("*.py") if "private" not in file.relative_to(ROOT).parts]
+    found = []
+    for file in files:
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        for node in nodes:
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("private", "optional"):
+                found.append((file.name, ast.unparse(node)))
+            is_private = isinstance(node, ast.Attribute) and re.match("_(?!_|ortmodule)", node.attr)
+            if is_private and node.attr not in own | inherited and not ast.unparse(node.value).endswith("aten"):
+                found.append((file.name, ast.unparse(node)))
+    assert not found
 
 
 def test_private_torch_names_are_looked_up_and_never_imported():

@@ -11,6 +11,7 @@ import ortmodule
 from ortmodule import settings
 from ortmodule.settings import notices
 from ortmodule_kernels import choice
+from ortmodule_kernels.matmul import product
 from small_models import Mlp
 
 ROOT = Path(__file__).parents[2]
@@ -104,11 +105,21 @@ def test_memory_is_printed_for_each_phase(capsys):
     assert phases == ["before forward", "after forward", "after backward"]
 
 
-def test_without_tuning_each_kernel_runs_only_to_be_checked(monkeypatch, tmp_path):
+def test_a_wrapper_without_tuning_times_no_kernel_and_leaves_the_others_alone(monkeypatch, tmp_path):
+    timed = []
     monkeypatch.setattr(choice, "_tuning", True)
     monkeypatch.setattr(choice.cache, "_chosen_dir", tmp_path)
+    monkeypatch.setattr(choice._Trial, "fastest_first", lambda trial, right: timed.append(trial.operator) or right)
+    monkeypatch.setattr(product, "_rankings", {})
+    tuned = ortmodule.ORTModule(Mlp())
     monkeypatch.setenv("ORTMODULE_ENABLE_TUNING", "0")
-    ortmodule.ORTModule(Mlp())
-    runs, negate = [], choice.Choice("negate", torch.neg, lambda x: 0)
-    negate.candidate("counted")(lambda x: runs.append(x) or -x)
-    assert negate.select(torch.ones(2)).name == "counted" and len(runs) == 1
+    ortmodule.ORTModule(Mlp())(torch.randn(4, 6)).sum().backward()
+    assert not timed
+    tuned(torch.randn(4, 6))
+    assert timed
+
+
+def test_kernels_can_be_generated_without_triton():
+    wrapped = ortmodule.ORTModule(nn.Sequential(nn.Linear(6, 8), nn.GELU()), use_triton=False, generate_kernels=True)
+    wrapped(torch.randn(4, 6))
+    assert "fused_gelu" in ortmodule.explain(wrapped).programs[0]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import ortmodule
 from fusion_checks import Function
@@ -33,3 +34,27 @@ def test_kernels_have_names_in_torchs_profiler(model):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         model().sum().backward()
     assert {"ortmodule::fused_gelu", "ortmodule::fused_gelu_grad"} <= {event.name for event in trace.events()}
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.first, self.last = nn.RMSNorm(256), nn.Linear(256, 256), nn.Linear(256, 256)
+
+    def forward(self, x, mask):
+        y = self.first(x)
+        y = self.last(F.silu(self.norm(y)))
+        return (y * mask).sum()
+
+
+def test_rows_say_what_is_computed_and_where_and_skipped_rows_count_once():
+    net, x, mask = ortmodule.ORTModule(Layers()), torch.randn(512, 256), (torch.arange(512) < 128)[:, None].float()
+    net(x, mask).backward()
+    profile = ortmodule.explain(net).profile(lambda: net(x, mask).backward())
+    first = Layers.forward.__code__.co_firstlineno
+    lines = {row.source: row.flops for row in profile.rows if row.kernel == "matmul"}
+    assert lines == {f"{__file__}:{first + line}": 2 * 512 * 256 * 256 for line in (1, 2)}
+    entries = {entry.kernel: entry for entry in profile.entries}
+    assert entries["matmul_input_grad"].flops == 2 * 128 * 256 * 256 and entries["matmul"].calls == 2
+    assert entries["fused_rms_norm_silu"].source.endswith(f":{first + 2}")
+    assert f"test_profile.py:{first + 1}" in str(profile)
