@@ -1,6 +1,7 @@
 """Fake tensors and dispatch modes: what capture needs of torch to watch a call that computes nothing."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -27,6 +28,12 @@ DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutp
 set_mkldnn = private("torch._C._set_mkldnn_enabled", EXPORT)  # the public switch can be frozen
 
 
+def lstm_layer(original: Any, x: Any, states: Any, *args: Any, **kwargs: Any) -> Any:
+    """In place of torch's layer for fake tensors, whose last states have an axis too many in torch 2.11."""
+    y, last = original(x, states, *args, **kwargs)
+    return y, tuple(new.view(old.shape) for new, old in zip(last, states))
+
+
 @contextlib.contextmanager
 def as_for_export() -> Iterator[None]:
     """Libraries skip their checks of values when they see these flags, and torch its device-specific fused layers."""
@@ -41,4 +48,6 @@ def as_for_export() -> Iterator[None]:
         attention.set_fastpath_enabled(False)
         stack.callback(set_mkldnn, torch.backends.mkldnn.enabled)
         set_mkldnn(False)
+        if layer := optional(path := "torch._decomp.decompositions.one_layer_lstm"):
+            stack.enter_context(mock.patch(path, functools.partial(lstm_layer, layer)))
         yield

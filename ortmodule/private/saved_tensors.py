@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortmodule.fallback import Uncapturable
 from ortmodule.private import internals
+from ortmodule.private.dynamo.subgraphs import is_checkpoint
 from ortmodule.private.fakes import HigherOrderOperator
 
 
@@ -32,8 +33,7 @@ def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx
         if "inplace operation" not in str(error):
             raise
         # What a checkpoint seems to save, eager computes again, so it may well run.
-        recomputes = any(str(node.target) == "tag_activation_checkpoint" for node in module.graph.nodes)
-        kind = Uncapturable if recomputes else FailsInBackward
+        kind = Uncapturable if any(map(is_checkpoint, module.graph.nodes)) else FailsInBackward
         raise kind("forward changes a tensor in place that backward needs") from None
     for node, place in hidden_writes:
         earlier = _examples(itertools.takewhile(functools.partial(operator.is_not, node), module.graph.nodes))

@@ -31,6 +31,7 @@ from ortmodule.fallback import (
 from ortmodule.options import LogLevel
 from ortmodule.private import internals
 from ortmodule.private.dynamo.frames import FrontEnd
+from ortmodule.private.dynamo.subgraphs import with_real_checkpoints
 from ortmodule.private.dynamo.wording import cause_of_failure
 from ortmodule.private.saved_tensors import FailsInBackward
 from ortmodule.reports.coverage import Coverage
@@ -222,6 +223,7 @@ class Session:
     def _in_eager(self, module: torch.fx.GraphModule, cause: Cause) -> Callable[..., Any]:
         # Dynamo keeps the function in the user's globals. Under torch.compile, nothing else keeps the session.
         session = weakref.proxy(self) if self._current.call else self
+        module = with_real_checkpoints(module)
 
         def run(*arguments: Any) -> Any:
             result = module.forward(*arguments)

@@ -134,6 +134,14 @@ def test_a_size_of_one_that_the_model_needs_stays_fixed(tmp_path):
     torch.testing.assert_close(run_in_onnxruntime(tmp_path / "model.onnx", {"x": x})["output"], model(x))
 
 
+def test_last_states_of_an_lstm_have_eagers_shape(tmp_path):
+    model, x = Function(nn.LSTM(4, 3)), torch.randn(2, 3, 4)
+    with warnings.catch_warnings(action="ignore"):
+        ortmodule.export(model, x, tmp_path / "model.onnx")
+    y, states = model(x)
+    torch.testing.assert_close(list(run_in_onnxruntime(tmp_path / "model.onnx", {"x": x}).values()), [y, *states])
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -39,11 +39,11 @@ def test_every_correction_works_on_this_torch():
     assert not health.health().failures and not private.MISSING
 
 
-# The others are needed by some of the supported versions only, or patch nothing of Dynamo's.
-@pytest.mark.parametrize(
-    "name",
-    sorted(CORRECTIONS.keys() - {"integer_arithmetic", "inner_gradients", "parameter_lists", "shared_generators"}),
-)
+# These are needed by some of the supported versions only, or patch nothing of Dynamo's.
+NOT_ALWAYS_NEEDED = {"integer_arithmetic", "inner_gradients", "lstm_states", "parameter_lists", "shared_generators"}
+
+
+@pytest.mark.parametrize("name", sorted(CORRECTIONS.keys() - NOT_ALWAYS_NEEDED))
 def test_a_proof_fails_without_its_correction(monkeypatch, name):
     disable(monkeypatch, name)
     assert health._disproof(list(CORRECTIONS), name)
@@ -57,6 +57,18 @@ def test_a_proof_that_passed_is_not_run_again(new_torch, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.0")
     health.health.cache_clear()
     assert list(health.health().failures) == ["closures"]
+
+
+def test_a_bare_assertion_in_dynamo_is_named(monkeypatch):
+    def follow_call(*_):
+        raise AssertionError
+
+    net = ORTModule(Program(lambda m, x: m.body(x).sin()))
+    monkeypatch.setattr(torch._dynamo.variables.TensorVariable, "call_method", follow_call)
+    with pytest.raises(
+        Exception, match=r"with AssertionError in follow_call: `raise AssertionError` \(at .*other_torches"
+    ):
+        net(randn(4, 6))
 
 
 class Fork(torch.autograd.Function):

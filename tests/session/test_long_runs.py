@@ -1,5 +1,6 @@
 """Ctrl-C, bad batches, other threads and dropped wrappers."""
 
+import collections
 import gc
 import random
 import signal
@@ -21,7 +22,7 @@ class Options:
     """Like the configuration of a Transformers model, which guards read through Python."""
 
     def __init__(self):
-        self.gain = 2.0
+        self.gains = collections.OrderedDict(a=2.0, b=1.0)  # in torch 2.11, only their order is read that way
 
     def __getattribute__(self, name):
         return super().__getattribute__(name)
@@ -33,7 +34,7 @@ def stop(*_):
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_in_any_function_on_the_way_to_the_graph_reaches_the_caller(number, error):
-    net = ORTModule(Program(lambda m, x, options: m.body(x) * options.gain))
+    net = ORTModule(Program(lambda m, x, options: m.body(x) * sum(options.gains.values())))
     options, handler = Options(), stop if error is SystemExit else signal.default_int_handler
     for rows in (2, 3, 4):
         net(randn(rows, 6), options)

@@ -181,9 +181,14 @@ def test_output_whose_elements_share_memory(wrap, view):
     assert_parity(wrap, Program(lambda m, x: view(m.body(x))), run)
 
 
+def nested_with_dropout(m, x):
+    return checkpoint(lambda x: torch.dropout(m.body(x), 0.5, True).sin(), x, use_reentrant=False).tanh()
+
+
 @pytest.mark.may_fall_back
-def test_write_to_what_a_checkpoint_computes_again_is_not_silently_left_to_eager(wrap):
-    model = Program(lambda m, x: checkpoint(m.features, x, use_reentrant=False).mul_(2))
+@pytest.mark.parametrize("block", [Program.features, nested_with_dropout])
+def test_write_to_what_a_checkpoint_computes_again_is_not_silently_left_to_eager(wrap, block):
+    model = Program(lambda m, x: checkpoint(lambda x: block(m, x), x, use_reentrant=False).mul_(2))
     with pytest.warns(ortmodule.FallbackWarning, match="in place"):
         assert_parity(wrap, model, three_steps(4, 6))
 

@@ -56,3 +56,13 @@ def test_a_recurrent_layer_is_not_compiled_for_each_length(wrap, make):
         assert not isinstance(net, ORTModule) or len(explain(net).graphs) == 2
 
     assert_parity(wrap, make(), run)
+
+
+def test_last_states_of_an_lstm_inside_a_model(wrap):
+    def forward(m, x):
+        _, (hidden, cell) = m.lstm(m.body(x))
+        return hidden[-1] * cell.size(1)
+
+    model = Program(forward)
+    model.lstm = nn.LSTM(8, 3)
+    assert_parity(wrap, model, steps_on((5, 2, 6)))

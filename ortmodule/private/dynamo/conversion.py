@@ -22,7 +22,7 @@ from ortmodule.private.dynamo import python_corrections  # noqa: F401 (importing
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.private.dynamo.rewinding import without_rewinding
 from ortmodule.private.dynamo.splitting import Splitter
-from ortmodule.private.dynamo.wording import cause_of
+from ortmodule.private.dynamo.wording import cause_of, message_of
 from ortmodule.private.names import private
 
 config = private("torch._dynamo.config")
@@ -205,7 +205,7 @@ class Converter:
 
     def _after_failure(self, error: Exception, here: str) -> Outcome:
         stack = getattr(error, "real_stack", None) or []
-        cause = self.trail.cause_of(str(error), stack, here)
+        cause = self.trail.cause_of(message_of(error), stack, here)
         if "_fully_shard" in f"{error}{stack}":
             # Sharding asks for a graph for each unit, so the loop over the units is the break and no fault.
             return Outcome(breaks=[Cause("FSDP's hooks run between graphs", cause.place)])

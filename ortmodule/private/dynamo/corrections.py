@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 
 from ortmodule.private.dynamo.handlers import is_handled, note_context
+from ortmodule.private.fakes import lstm_layer
 from ortmodule.private.names import optional, private
 
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
@@ -52,6 +53,7 @@ CORRECTIONS = {
     "checkpoints": Correction("a graph with a checkpoint is not captured", "tag_activation_checkpoint"),
     "integer_arithmetic": Correction("a graph that rounds a size is not captured", "_*round_*"),
     "numpy_scalars": Correction("a graph that computes with NumPy is not captured", "wrapped_.*|.*numpy.*"),
+    "lstm_states": Correction("a graph with an LSTM is not captured", "lstm"),
     "changed_names": Correction(_ALL, None),
     "containers": Correction(_ALL, None),
     "closures": Correction(_ALL, None),
@@ -219,6 +221,8 @@ def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any
 
 
 # Sizes
+
+corrects("lstm_states", "one_layer_lstm", inside="torch._decomp.decompositions")(lstm_layer)
 
 
 @corrects("sequence_lengths", "_rnn_helper", inside="torch._decomp.decompositions")

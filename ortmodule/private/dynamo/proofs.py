@@ -120,12 +120,19 @@ def changed_names(captured: Captured) -> bool:
 def containers(captured: Captured) -> bool:
     table, recent = collections.OrderedDict(a=1, b=2), collections.deque([1], maxlen=1)
     moves = _ends_graph(captured(lambda x: table.move_to_end("a")), "an OrderedDict", _ones())
-    first = captured(lambda x: next(iter(table)))
+    calls: list[None] = []
+
+    def first_key() -> str:
+        calls.append(None)  # must not be lost, though it is deferred
+        return next(iter(table))
+
+    first = captured(lambda x: first_key())
     before = first(_ones())
     table.move_to_end(before)
     return (
         moves
         and first(_ones()) != before
+        and len(calls) == 2
         and _ends_graph(captured(lambda x: recent.append(2)), "forward uses a deque", _ones())
     )
 
@@ -201,16 +208,25 @@ def log_messages(captured: Captured) -> bool:
     logger.addFilter(lambda record: sent.append(record) or False)  # type: ignore[func-returns-value]
 
     def inner() -> None:
+        sent.append(None)  # deferred like a message, even on a torch whose loggers end the graph
+
+    def outer(x: Tensor) -> None:
+        inner()
         logger.warning("sent")
 
-    captured(lambda x: inner())(_ones())
-    return len(sent) == 1
+    captured(outer)(_ones())
+    return len(sent) == 2
 
 
 def parameter_lists(captured: Captured) -> bool:
     run = captured(lambda x, weights: torch.cat([x, *weights]))
     run(_ones(), nn.ParameterList([_ones()]))
     return "cat" in run.operators and not run.causes
+
+
+def lstm_states(captured: Captured) -> bool:
+    run = captured(lambda x, w: torch.lstm(x, [x, x], [w, w], False, 1, 0.0, False, False, False)[1].dim())
+    return run(_ones().view(1, 2, 1).double(), _ones(4).view(4, 1).double()) == 3
 
 
 def sequence_lengths(captured: Captured) -> bool:

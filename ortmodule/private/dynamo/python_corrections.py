@@ -176,8 +176,14 @@ def _may_inline(original: Any, file: str) -> bool:
 
 @corrects("log_messages", "variables.misc.DebuggingVariable.call_function")
 def _defer_log(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo sends only the deferred messages of the outermost function."""
-    return original(variable, tx.output.root_tx, args, kwargs)
+    """Dynamo sends only the deferred messages of the outermost function.
+
+    In torch 2.11 it also drops their keywords, and gives the call no result.
+    """
+    if kwargs:
+        end_graph("a message is logged with keywords")
+    original(variable, tx.output.root_tx, args, kwargs)
+    return variables.ConstantVariable.create(None)
 
 
 @corrects(

@@ -12,6 +12,7 @@ _APART = "move it out of the model, or into a small function of its own"
 
 # The first pattern that is found in Dynamo's message, or in one of ours, applies. No reason keeps the message's own.
 _KINDS = [
+    (r"^torch failed", None, _APART),
     (
         r"generic_jump|Data-dependent (branching|assertion)|data-dependent jump",
         "Python branches on a tensor's value",
@@ -58,6 +59,14 @@ _KINDS = [
         _APART,
     ),
 ]
+
+
+def message_of(error: Exception) -> str:
+    """A bare assertion has no words of its own, only the user's stack that Dynamo adds after an empty line."""
+    if str(error).partition("\n")[0]:
+        return str(error)
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return f"torch failed to follow this code, with {type(error).__name__} in {origin.name}: `{origin.line}`"
 
 
 def cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, default_place: str) -> Cause:

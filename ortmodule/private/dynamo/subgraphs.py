@@ -1,0 +1,34 @@
+"""Dynamo's graph with eager's checkpoints, for a fallback to run.
+
+Its own are marks for a compiler. Run as they are, they recompute nothing in torch 2.11, and in later versions they
+recompute without restoring the random generators.
+"""
+
+from typing import Any
+
+from torch import fx
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return str(node.target) == "tag_activation_checkpoint"
+
+
+def with_real_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
+    if not any(map(is_checkpoint, module.graph.nodes)):
+        return module
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in filter(is_checkpoint, graph.nodes):
+        node.target = _checkpoint
+    copy = fx.GraphModule(module, graph)
+    copy.meta = module.meta
+    for name, body in copy.named_children():
+        if isinstance(body, fx.GraphModule):
+            setattr(copy, name, with_real_checkpoints(body))
+    return copy
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    options.update(use_reentrant=False, context_fn=body.meta.get("_checkpoint_context_fn", noop_context_fn))
+    return checkpoint(body.forward, *args, **options)
