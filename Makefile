@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/compiler/skipping/test_*_kernels.py tests/compiler/fusion/test_layers.py tests/compiler/fusion/test_edges.py \
 	-k "not triton and not flash"
 
-.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-check test-oldest test-newest
+.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-rehearsal gpu-check test-oldest test-newest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -38,6 +38,9 @@ benchmark: .venv/dev.done
 
 model-table: .venv/dev.done
 	$(BIN)/python tests/architectures.py
+
+gpu-rehearsal: .venv/dev.done
+	$(BIN)/python -m scripts.gpu_rehearsal $(ARGS)
 
 # Installs nothing, since a GPU machine may have no network.
 gpu-check:
