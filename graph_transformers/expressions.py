@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import operator
 import warnings
@@ -96,6 +97,7 @@ def function_name(node: ast.AST) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
 def operator_name(node: ast.AST) -> tuple[str, str] | None:
     """The domain and type in a call of an operator."""
     if not isinstance(node, ast.Call) or function_name(node):
@@ -124,13 +126,17 @@ class Evaluator:
 
     def __call__(self, node: ast.expr) -> Any:
         match node:
-            case ast.Constant(value):
-                return value
             case ast.Name(name):
                 found = self.names.get(name, CONSTANTS.get(name))
                 if found is None:
                     raise Absent(name)
                 return found
+            case ast.Call(ast.Name("present"), [ast.Name(name)]):
+                return self.names.get(name) is not None
+            case ast.Call():
+                return self.call(node)
+            case ast.Constant(value):
+                return value
             case ast.List(items) | ast.Tuple(items):
                 return self.sequence(items)
             case ast.UnaryOp(ast.Not(), operand):
@@ -150,10 +156,6 @@ class Evaluator:
                 return self(items)[self(index)]
             case ast.Slice(lower, upper, step):
                 return slice(*(None if bound is None else self(bound) for bound in (lower, upper, step)))
-            case ast.Call(ast.Name("present"), [ast.Name(name)]):
-                return self.names.get(name) is not None
-            case ast.Call():
-                return self.call(node)
         raise TypeError(f"{ast.unparse(node)} has no value here")
 
     def call(self, node: ast.Call) -> Any:

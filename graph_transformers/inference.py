@@ -13,6 +13,7 @@ OPSET = 23
 SMALL = 64  # constants of up to this many elements may be shapes, axes or scalars, so their contents matter
 
 _LITERAL_DTYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_BODIES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _MEMO_SIZE = 20_000
 _memo: dict[Hashable, list[tuple[ir.DataType | None, ir.Shape | None]]] = {}
 
@@ -74,17 +75,15 @@ def infer_types(node: ir.Node, opset: int = OPSET) -> None:
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     """The bodies of an If, Loop or Scan."""
     graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            graphs.append(attribute.value)
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            graphs.extend(attribute.value)
+    for attribute in node.attributes.data.values():
+        if attribute.type in _BODIES and not attribute.is_ref():
+            graphs += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
     return graphs
 
 
 def attributes_key(node: ir.Node) -> Hashable:
     """Equal for two nodes exactly when their attributes are; -0.0 and 0.0 differ, and NaN equals NaN."""
-    return tuple((name, a.ref_attr_name, _attribute_key(a)) for name, a in sorted(node.attributes.items()))
+    return tuple((name, a.ref_attr_name, _attribute_key(a)) for name, a in sorted(node.attributes.data.items()))
 
 
 def array_key(array: np.ndarray) -> Hashable:

@@ -43,7 +43,10 @@ class Match(NamedTuple):
             return self
         if name in self.names:
             return self if self.names[name] is found or same(self.names[name], found) else None
-        return self._replace(names={**self.names, name: found})
+        return self.named({name: found})
+
+    def named(self, names: dict[str, Any]) -> Match:
+        return Match(self.names | names, self.nodes, self.checks, self.required)
 
 
 class Miss(NamedTuple):
@@ -61,12 +64,15 @@ class Matcher:
         self.steps = 0
 
     def matches(self) -> Iterator[Match]:
-        first, *others = self.rule.ends
-        if first.index < len(self.root.outputs):
-            for partial in self.value(first, self.root.outputs[first.index], self.root, Match({})):
-                for whole in self.other_ends(others, partial, (self.root,)):
-                    if accepted := self.accept(whole):
-                        yield accepted
+        start, (first, *others) = self.rule.start, self.rule.ends
+        if start.index < len(self.root.outputs):
+            for partial in self.value(start, value := self.root.outputs[start.index], self.root, Match({})):
+                wholes = (
+                    self.other_ends(others, partial, (self.root,))
+                    if start is first
+                    else self.after_anchor(first, value, partial, first.depth - start.depth)
+                )
+                yield from filter(None, map(self.accept, wholes))
 
     def miss(self, match: Match, node: ir.Node, reason: Callable[[], str], stage: int = 0) -> None:
         """Remember the failure that came furthest: a later stage first, then more nodes."""
@@ -107,9 +113,9 @@ class Matcher:
             else:
                 self.miss(match, user, lambda: f"`{name}` would be two different values")
         elif len(line.outputs) == 1:
-            yield from self.value(line.body, value, user, match._replace(names={**match.names, name: value}))
+            yield from self.value(line.body, value, user, match.named({name: value}))
         elif producer := value.producer():
-            named = match._replace(names={**match.names, **dict(zip(line.outputs, producer.outputs))})
+            named = match.named(dict(zip(line.outputs, producer.outputs)))
             for op in line.body.options if isinstance(line.body, Either) else (line.body,):
                 assert isinstance(op, Op)
                 yield from self.node(op, value, line.index, user, named)
@@ -146,7 +152,7 @@ class Matcher:
             self.miss(match, user, lambda: f"{value.name!r} has a kernel of the user's")
             return
         if node not in match.nodes:
-            match = match._replace(nodes=(*match.nodes, node), required=match.required + (not op.optional))
+            match = Match(match.names, (*match.nodes, node), match.checks, match.required + (not op.optional))
         bound = self.attributes(op, node, match)
         terms, operands = list(op.operands), list(node.inputs)
         if bound and terms and isinstance(rest := terms[-1], Rest):
@@ -175,7 +181,7 @@ class Matcher:
 
     def attributes(self, op: Op, node: ir.Node, match: Match) -> Match | None:
         defaults = {} if node.domain else _defaults(node.op_type)
-        others = {name: a.value for name, a in node.attributes.items() if name not in op.attributes}
+        others = {name: a.value for name, a in node.attributes.data.items() if name not in op.attributes}
         if op.other_attributes:
             bound = match.bind(op.other_attributes, others)
         else:
@@ -207,7 +213,7 @@ class Matcher:
             return None if pairs is None else bound
 
         def accepts(wanted: Any) -> bool:
-            if isinstance(found, ir.TensorProtocol):
+            if hasattr(found, "numpy"):  # a tensor; testing for the protocol is slow
                 return _constant_equals(found.numpy(), None, None, wanted)
             if isinstance(found, float) and isinstance(wanted, int | float):
                 return math.isclose(found, wanted, rel_tol=2e-7)  # files hold attributes in float32
@@ -215,6 +221,13 @@ class Matcher:
 
         check = Check(Expression(source.place, pattern), accepts, node, found)
         return match._replace(checks=(*match.checks, check))
+
+    def after_anchor(self, end: Line, value: ir.Value, match: Match, steps: int) -> Iterator[Match]:
+        """Look for the result along the line of only users that starts at `value`, from its far end back."""
+        if steps > 0 and len(users := value.consumers()) == 1 and (users[0].domain, users[0].op_type) in end.operators:
+            for later in users[0].outputs:
+                yield from self.after_anchor(end, later, match, steps - 1)
+        yield from self.line(end, value, self.root, match)
 
     def other_ends(self, ends: Sequence[Line], match: Match, taken: tuple[ir.Node, ...]) -> Iterator[Match]:
         """Reach the further results of a rule by walking from values that are bound already to their users."""
@@ -332,6 +345,8 @@ def _constant_equals(data: np.ndarray, tolerance: float | None, rank: int | None
         return bool(np.array_equal(data % rank, np.where(expected < 0, expected + rank, expected)))
     if tolerance is None and data.dtype.kind in "biu":
         return bool(np.array_equal(data, expected))
+    if data.tolist() == expected.tolist():
+        return True
     with np.errstate(all="ignore"):
         # The loose bound keeps a number that underflows or overflows the dtype from passing for 0 or infinity.
         close = np.allclose(data.astype(np.float64), expected, rtol=0.01 if tolerance is None else tolerance, atol=0)

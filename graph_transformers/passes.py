@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable
 
 import onnx_ir as ir
 
@@ -29,16 +29,18 @@ def effect_of(node: ir.Node) -> Effect | None:
     if operator == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
         draws = all(known is None or bool(known) for known in map(constant_of, node.inputs[1:]))
         return Effect.RANDOM if draws else None
-    inner = (effect_of(each) for body in subgraphs_of(node) for each in body)
-    return None if node.domain else next(filter(None, inner), None)
+    if node.domain or not (bodies := subgraphs_of(node)):
+        return None
+    return next(filter(None, (effect_of(inner) for body in bodies for inner in body)), None)
 
 
-def values_read(node: ir.Node) -> Iterator[ir.Value]:
+def values_read(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, and what its bodies read."""
-    yield from (value for value in node.inputs if value is not None)
+    values = [value for value in node.inputs if value is not None]
     for body in subgraphs_of(node):
         for inner in body:
-            yield from values_read(inner)
+            values += values_read(inner)
+    return values
 
 
 def is_used(value: ir.Value) -> bool:
@@ -103,19 +105,22 @@ def merge_common_subexpressions(graph: ir.Graph, apart: Container[ir.Node] = ())
     graph.remove(repeats)
 
 
-def sort_nodes(graph: ir.Graph) -> None:
+def sort_nodes(graph: ir.Graph) -> list[ir.Node]:
     """Put producers before their users by delaying users, and no further than needed. A sorted graph is unchanged."""
     nodes = list(graph)
     position = {node: index for index, node in enumerate(nodes)}
-    users: list[list[int]] = [[] for _ in nodes]
-    waiting = [0] * len(nodes)
+    edges = []
     for index, node in enumerate(nodes):
         for body in subgraphs_of(node):
             sort_nodes(body)
-        for value in values_read(node):
-            if (producer := value.producer()) in position:
-                users[position[producer]].append(index)
-                waiting[index] += 1
+        edges += [(position[source], index) for value in values_read(node) if (source := value.producer()) in position]
+    if all(producer < user for producer, user in edges):
+        return nodes
+    users: list[list[int]] = [[] for _ in nodes]
+    waiting = [0] * len(nodes)
+    for producer, user in edges:
+        users[producer].append(user)
+        waiting[user] += 1
     ready = [index for index, count in enumerate(waiting) if count == 0]
     order = []
     while ready:
@@ -127,6 +132,6 @@ def sort_nodes(graph: ir.Graph) -> None:
     if len(order) < len(nodes):
         stuck = next(node for node, count in zip(nodes, waiting) if count)
         raise ValueError(f"The graph has a cycle at or before {stuck.op_type} node {stuck.name!r}.")
-    if order != list(range(len(nodes))):
-        graph.remove(nodes)
-        graph.extend(nodes[index] for index in order)
+    graph.remove(nodes)
+    graph.extend(nodes[index] for index in order)
+    return list(graph)

@@ -36,6 +36,11 @@ class Term:
         return frozenset().union(*(part.heads for part in self.parts)) if self.parts else frozenset([None])
 
     @cached_property
+    def operators(self) -> frozenset[tuple[str, str] | None]:
+        """All that occur in this term."""
+        return self.heads.union(*(part.operators for part in self.parts))
+
+    @cached_property
     def fewest_nodes(self) -> int:
         """A lower bound on the size of a match: its longest chain, with every optional node left out."""
         counts = [part.fewest_nodes for part in self.parts] or [0]
@@ -117,6 +122,7 @@ class Rule:
     doc: str
     file: str
     ends: tuple[Line, ...]  # the lines that no other line reads; matching starts at the first
+    anchor: Line | None  # where matching starts instead, and where the replacement goes
     inputs: tuple[str, ...]
     types: dict[str, TensorType]
     defaults: dict[str, Any]
@@ -124,6 +130,10 @@ class Rule:
     shared: tuple[str, ...]
     replacement: tuple[tuple[tuple[str, ...], Expression], ...]
     replaced: tuple[str, ...]
+
+    @property
+    def start(self) -> Line:
+        return self.anchor or self.ends[0]
 
     def __repr__(self) -> str:
         return f"<rule {self.name} from {self.file}>"

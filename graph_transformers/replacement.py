@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def size_sources(values: Sequence[Any]) -> dict[str, tuple[ir.Value, int]]:
         dim.value: (value, axis)
         for value in reversed(values)
         if isinstance(value, ir.Value) and value.shape is not None
-        for axis, dim in enumerate(value.shape)
+        for axis, dim in enumerate(value.shape.dims)
         if isinstance(dim, ir.SymbolicDim) and dim.value is not None
     }
 
@@ -111,7 +112,11 @@ class Replacement(Evaluator):
             case "const", [contents, dtype]:
                 return self.tensor(self(contents), ir.DataType(self(dtype)))
             case "typed", [inner, spec]:
-                value, (dtype, dims) = self(inner), split_type(spec)
+                (dtype, dims), name = split_type(spec), operator_name(inner)
+                if name and dims is not None and isinstance(inner, ast.Call):  # nothing is left for ONNX to infer
+                    (value,) = self.add(name, *self.arguments(inner), infer=False)
+                else:
+                    value = self(inner)
                 if value.producer() in self.nodes:
                     value.dtype = ir.DataType(self(dtype))
                     value.shape = value.shape if dims is None else ir.Shape(self.sequence(dims))
@@ -135,7 +140,12 @@ class Replacement(Evaluator):
         return items
 
     def add(
-        self, name: tuple[str, str], operands: list[Any], attributes: dict[str, Any] | None = None, count: int = 1
+        self,
+        name: tuple[str, str],
+        operands: list[Any],
+        attributes: dict[str, Any] | None = None,
+        count: int = 1,
+        infer: bool = True,
     ) -> Sequence[ir.Value]:
         domain, op_type = name
         schema = None if domain else schema_of(op_type)
@@ -146,7 +156,8 @@ class Replacement(Evaluator):
         node = ir.Node(domain, op_type, inputs, given, num_outputs=count)
         self.nodes.append(node)
         self.follow_sizes(node)
-        infer_types(node)
+        if infer:
+            infer_types(node)
         return node.outputs
 
     def follow_sizes(self, node: ir.Node) -> None:
@@ -180,7 +191,7 @@ class Replacement(Evaluator):
             if not dtype.is_floating_point() and not np.array_equal(data, array):
                 raise ValueError(f"{given} does not fit {dtype}")
             self.constants.append(ir.Value(type=ir.TensorType(dtype), shape=ir.Shape(data.shape)))
-            self.constants[-1].const_value = ir.tensor(data)
+            self.constants[-1].const_value = ir.Tensor(data)
             return self.constants[-1]
         self.sizes[value] = given if isinstance(given, tuple) else (given,)
         return value if dtype in (None, ir.DataType.INT64) else self.add(("", "Cast"), [value], {"to": dtype})[0]
@@ -228,10 +239,15 @@ def _dtype_for(schema: Any, index: int, operands: list[Any]) -> ir.DataType | No
     """A number takes the dtype of a tensor operand that the schema says must have the same type."""
     if schema is None or isinstance(operands[index], ir.Value):
         return None
-    formals = [formal.type_str for formal in schema.inputs]
-    formals += formals[-1:] * (len(operands) - len(formals))
+    formals = _formal_types(schema, len(operands))
     peers = (o.dtype for o, formal in zip(operands, formals) if isinstance(o, ir.Value) and formal == formals[index])
     return next(peers, None)
+
+
+@functools.cache
+def _formal_types(schema: Any, count: int) -> list[str]:
+    formals = [formal.type_str for formal in schema.inputs]
+    return formals + formals[-1:] * (count - len(formals))
 
 
 def _attribute(schema: Any, name: str, given: Any) -> ir.Attr:

@@ -40,20 +40,38 @@ class Outcome:
 
 def apply_rules(target: ir.Graph | ir.Model, rules: Iterable[Rule]) -> Outcome:
     """Rewrite a graph and the bodies inside it, in place. Nodes are tried in order, and at each the rules in order."""
-    graph = target.graph if isinstance(target, ir.Model) else target
+    outcome = Outcome()
+    for rewriter in _rewriters(target.graph if isinstance(target, ir.Model) else target, rules, outcome.fired):
+        found = (NearMiss(rule.name, f"{m.node.op_type} {m.node.name!r}", m.reason()) for rule, m in rewriter.run())
+        outcome.near_misses += dict.fromkeys(found)
+    return outcome
+
+
+def sweep(graph: ir.Graph, rules: Iterable[Rule]) -> list[str]:
+    """The first sweep of `apply_rules`, for rules that leave nothing to a second one. Gives the names that fired."""
+    fired: list[str] = []
+    for rewriter in _rewriters(graph, rules, fired):
+        rewriter.run(once=True)
+    return fired
+
+
+def _rewriters(graph: ir.Graph, rules: Iterable[Rule], fired: list[str]) -> Iterator[_Rewriter]:
+    """One for each body and then one for the graph, unless no rule can start anywhere."""
     if (opset := graph.opset_imports.get("", OPSET)) < OPSET:
         raise ValueError(f"Rules are written for opset {OPSET}, and this graph has opset {opset}. Convert it first.")
     index: dict[tuple[str, str] | None, list[Rule]] = defaultdict(list)
     for rule in rules:
-        for head in rule.ends[0].heads:
+        for head in rule.start.heads:
             index[head].append(rule)
-    outcome = Outcome()
-    if any((node.domain, node.op_type) in index for node in graph.all_nodes()):
-        graphs = [graph, *graph.subgraphs()]
+    graphs = _with_bodies(graph)
+    if any((node.domain, node.op_type) in index for each in graphs for node in each):
         names = _unused_names(graphs)
         for each in reversed(graphs):
-            _Rewriter(each, index, names, graph.opset_imports, outcome).run()
-    return outcome
+            yield _Rewriter(each, index, names, graph.opset_imports, fired)
+
+
+def _with_bodies(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(inner for node in graph for body in subgraphs_of(node) for inner in _with_bodies(body))]
 
 
 def _unused_names(graphs: list[ir.Graph]) -> Iterator[str]:
@@ -71,50 +89,50 @@ class _Rewriter:
         rules: dict[tuple[str, str] | None, list[Rule]],
         names: Iterator[str],
         opsets: dict[str, int],
-        outcome: Outcome,
+        fired: list[str],
     ) -> None:
-        sort_nodes(graph)
-        self.graph, self.rules, self.names, self.opsets, self.outcome = graph, rules, names, opsets, outcome
-        self.level = {node: position for position, node in enumerate(graph)}  # live nodes; no user is below a producer
-        self.owner = {inner: node for node in graph for body in subgraphs_of(node) for inner in body.all_nodes()}
-        self.uses = Counter(value for node in graph for value in values_read(node))
+        nodes = sort_nodes(graph)
+        self.graph, self.rules, self.names, self.opsets, self.fired = graph, rules, names, opsets, fired
+        self.level = {node: position for position, node in enumerate(nodes)}  # live nodes; no user is below a producer
+        self.owner = {inner: node for node in nodes for body in subgraphs_of(node) for inner in body.all_nodes()}
+        self.uses = Counter([value for node in nodes for value in values_read(node)])
         self.uses.update(graph.outputs)
         self.output_slots: dict[ir.Value, list[int]] = defaultdict(list)
         for slot, value in enumerate(graph.outputs):
             self.output_slots[value].append(slot)
-        self.sizes = size_sources([*graph.inputs, *(value for node in graph for value in node.outputs)])
+        self.sizes = size_sources([*graph.inputs, *(value for node in nodes for value in node.outputs)])
         self.ancestry: dict[ir.Node, tuple[str, ...]] = {}  # the rules that led to a new node
         self.blocked: dict[tuple[ir.Value, int], list[ir.Node]] = defaultdict(list)  # retried at that use count
         self.pending: list[ir.Node] = []
         self.firings_left = MAX_GENERATIONS * (len(self.level) + 10)
 
-    def run(self) -> None:
+    def run(self, once: bool = False) -> list[tuple[Rule, Miss]]:
         """The worklist does nearly all in one sweep. The last, idle sweep proves it and finds the near misses."""
-        start = len(self.outcome.fired)
+        start = len(self.fired)
         try:
             while True:
-                count = len(self.outcome.fired)
+                count = len(self.fired)
                 misses: list[tuple[Rule, Miss]] = []
                 self.pending = list(reversed(self.graph))
                 while self.pending:
-                    if (node := self.pending.pop()) in self.level:
+                    if (node := self.pending.pop()) in self.level and (node.domain, node.op_type) in self.rules:
                         self.visit(node, misses)
-                if len(self.outcome.fired) == count:
-                    break
+                if once or len(self.fired) == count:
+                    return misses
         finally:
-            if len(self.outcome.fired) > start:
+            if len(self.fired) > start:
                 self.graph.remove([node for node in self.graph if node not in self.level])
                 sort_nodes(self.graph)
-        found = (NearMiss(rule.name, f"{m.node.op_type} {m.node.name!r}", m.reason()) for rule, m in misses)
-        self.outcome.near_misses += dict.fromkeys(found)
 
     def visit(self, root: ir.Node, misses: list[tuple[Rule, Miss]]) -> None:
         near = []
-        for rule in self.rules.get((root.domain, root.op_type), ()):
+        for rule in self.rules[root.domain, root.op_type]:
             matcher = Matcher(rule, root)
             for match in matcher.matches():
                 new = Replacement(rule, match.names, self.sizes)
                 try:
+                    if rule.anchor:
+                        self.check_place(rule, match, root)
                     consumed = self.consumed_nodes(rule, match, root)
                     new.build()
                     self.check_progress(new, root)
@@ -131,6 +149,17 @@ class _Rewriter:
                 near.append((rule, miss))
         # Beside a rule whose whole pattern is here, those that fit only in part would be noise.
         misses += [(rule, miss) for rule, miss in near if miss.progress[0]] or near
+
+    def check_place(self, rule: Rule, match: Match, anchor: ir.Node) -> None:
+        """The replacement takes the anchor's place, and no other node may have to move for that."""
+        place = self.level[anchor]
+        for name in rule.inputs:
+            if isinstance(value := match.names.get(name), ir.Value) and self.level_of(value) >= place:
+                raise Refusal(f"`{name}` is not computed before the {anchor.op_type}")
+        for name in rule.replaced:
+            users = match.names[name].consumers() if name in match.names else ()
+            if any(self.level.get(self.owner.get(user, user), place) < place for user in users if user not in match.nodes):
+                raise Refusal(f"`{name}` is read before the {anchor.op_type}")
 
     def consumed_nodes(self, rule: Rule, match: Match, root: ir.Node) -> list[ir.Node]:
         """The matched nodes that the replacement makes needless. Nothing else may depend on them."""
@@ -186,7 +215,8 @@ class _Rewriter:
             raise RuleError(f"These rules undo each other, or rewrite their own result without end: {culprits}.")
         heirs = self.pass_on_names(new)
         self.label(rule, root, consumed, new, heirs)
-        first = min((node for old in new.results if (node := old.producer())), key=self.level.__getitem__)
+        producers = [root] if rule.anchor else [node for old in new.results if (node := old.producer())]
+        first = min(producers, key=self.level.__getitem__)
         self.graph.insert_before(first, new.nodes)
         for node in new.nodes:
             self.ancestry[node] = ancestry
@@ -200,7 +230,7 @@ class _Rewriter:
         for constant in new.constants:
             if self.uses[constant]:
                 self.graph.register_initializer(constant)
-        self.outcome.fired.append(rule.name)
+        self.fired.append(rule.name)
 
     def pass_on_names(self, new: Replacement) -> dict[ir.Value, ir.Value]:
         """Which matched value each new value inherits from. A graph output needs a new value, to keep its name."""
@@ -256,10 +286,10 @@ class _Rewriter:
             if node not in consumed and effect_of(node):
                 continue
             del self.level[node]
-            for size, (value, _) in size_sources(node.outputs).items():
+            for size, (value, _) in size_sources(node.outputs if self.sizes else ()).items():
                 if size in self.sizes and self.sizes[size][0] is value:
                     del self.sizes[size]
-            for value in list(values_read(node)):
+            for value in values_read(node):
                 self.uses[value] -= 1
                 self.pending += self.blocked.pop((value, self.uses[value]), ())
                 if producer := value.producer():

@@ -34,6 +34,7 @@ MAX_DEPTH = 128
 
 BUILTIN = Path(__file__).parent / "rules"
 _KEYS = {"doc": str, "defaults": dict, "where": list, "shared": list, "inputs": dict, "match": dict, "replace": dict}
+_TYPES = {**_KEYS, "anchor": str}  # `anchor` is newer, so older files may use it as a name
 _BUILDERS = {"maybe": 1, "const": 2, "typed": 2}  # functions that only a replacement has, and their argument counts
 
 StrPath = str | os.PathLike[str]
@@ -142,6 +143,7 @@ class _RuleReader:
             doc=self.table.get("doc", ""),
             file=self.file,
             ends=ends,
+            anchor=self.read_anchor(ends, lines),
             inputs=inputs,
             types=types,
             defaults={k: tuple(v) if isinstance(v, list) else v for k, v in self.table.get("defaults", {}).items()},
@@ -155,10 +157,10 @@ class _RuleReader:
         if not isinstance(self.table, dict) or self.name in _KEYS:
             raise RuleError(f"{self.place()}: every key belongs to a named rule, such as [my_rule] or [my_rule.match]")
         for key, entry in self.table.items():
-            if key not in _KEYS:
-                raise self.error(key, _unknown("key", key, _KEYS))
-            if not isinstance(entry, _KEYS[key]):
-                raise self.error(key, "expected a " + {str: "string", list: "list", dict: "table"}[_KEYS[key]])
+            if key not in _TYPES:
+                raise self.error(key, _unknown("key", key, _TYPES))
+            if not isinstance(entry, _TYPES[key]):
+                raise self.error(key, "expected a " + {str: "string", list: "list", dict: "table"}[_TYPES[key]])
             if key != "doc" and len(entry) > MAX_LINES:
                 raise self.error(key, f"may have at most {MAX_LINES} entries")
         for key in ("match", "replace"):
@@ -243,6 +245,15 @@ class _RuleReader:
             if index and not any(end.names & earlier.names for earlier in ends[:index]):
                 raise self.error(key, "this line shares no value with the lines below it")
         return tuple(ends)
+
+    def read_anchor(self, ends: tuple[Line, ...], lines: list[str]) -> Line | None:
+        if (name := self.table.get("anchor")) is None:
+            return None
+        if not isinstance(line := self.terms.get(name), Line):
+            raise self.error("anchor", _unknown("name", name, lines))
+        if None in line.heads or len(ends) > 1:
+            raise self.error("anchor", "it must name an operator's result, in a rule that has one result")
+        return line
 
     def read_term(self, source: Expression, node: ast.expr) -> Term:
         match node:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graph_transformers import NearMiss, Outcome, Rule, apply_rules, load_rules
+from graph_transformers import NearMiss, Outcome, Rule, load_rules
+from graph_transformers.rewriter import sweep
 from ortmodule.settings import Settings
 
 Events = Iterable[str | NearMiss]
@@ -35,8 +36,8 @@ def always(function: Callable[[ir.Graph], None]) -> Pass:
 
 
 def rules(*paths: str) -> Pass:
-    """Applies rule files, or folders of them, which are named from this folder."""
-    return lambda graph, settings: apply_rules(graph, [rule for path in paths for rule in rules_in(path)]).fired
+    """One sweep of rule files, or of folders of them, which are named from this folder."""
+    return lambda graph, settings: sweep(graph, [rule for path in paths for rule in rules_in(path)])
 
 
 @functools.cache

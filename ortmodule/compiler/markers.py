@@ -2,14 +2,16 @@
 
 import onnx_ir as ir
 
+from graph_transformers import builtin_rules
+from graph_transformers.rewriter import sweep
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import inputs_of
-from ortmodule.operators.table import traits_of
+from ortmodule.graph.values import operator_of
 
 
 def drop_markers(graph: ir.Graph) -> None:
     for node in graph:
-        if (first := traits_of(node).marker) is not None:
-            for output, source in zip(node.outputs, inputs_of(node)[first:]):
+        if operator_of(node) == "ortmodule::CustomGradient":  # a pattern cannot name any number of outputs
+            for output, source in zip(node.outputs, node.inputs):
                 same = Builder(graph, before=node).Identity(source, like=output)
                 output.replace_all_uses_with(same, replace_graph_outputs=True)
+    sweep(graph, [rule for rule in builtin_rules("definitions") if rule.name == "define_marker"])

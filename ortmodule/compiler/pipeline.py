@@ -20,7 +20,6 @@ from ortmodule.compiler.ranges.folding import fold_neighbours
 from ortmodule.compiler.ranges.windows import bypass_writes
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
 from ortmodule.compiler.training.differentiate import differentiate
-from ortmodule.compiler.training.embeddings import accumulate_embedding_gradients
 from ortmodule.compiler.training.recompute import choose_saved_values
 from ortmodule.compiler.training.stages import split_backward
 from ortmodule.compiler.training.zero_rows import mark_zero_rows
@@ -81,7 +80,7 @@ TRAINING: list[Pass | str] = [
     always(clean_up),
     "optimized",
     mark_zero_rows,
-    accumulate_embedding_gradients,
+    rules("training/add_rows.toml"),
     choose_saved_values,  # which a later clean-up would undo
     _drop_results,
 ]

@@ -1,5 +1,6 @@
 """What the project knows about an ONNX value: its dtype in torch's terms, its shape and its device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -111,5 +112,17 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def source_of(value: ir.Value, operator: str) -> ir.Value | None:
+    """The first input of the node that makes `value`, if that is an `operator`."""
+    node = value.producer()
+    return node.inputs[0] if node is not None and operator_of(node) == operator else None
+
+
 def attributes_of(node: ir.Node) -> dict:
     return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def set_inputs(node: ir.Node, values: Sequence[ir.Value | None]) -> None:
+    node.resize_inputs(len(values))
+    for index, value in enumerate(values):
+        node.replace_input_with(index, value)

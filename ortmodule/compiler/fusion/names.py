@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
-from ortmodule.graph.neighbours import source_of
-from ortmodule.graph.values import inputs_of
+from ortmodule.graph.values import inputs_of, source_of
 from ortmodule.settings import Settings
 
 _COMMON = re.compile("(add|r?sub|mul|div|neg|pow|to_copy|cast|sum|where|cat|linear|addmm|matmul|view|expand)(_grad)?")

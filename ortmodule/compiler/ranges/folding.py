@@ -1,31 +1,66 @@
-"""Folds into a hand-written kernel the neighbouring nodes that it can do on its way."""
+"""Folds into a hand-written kernel the neighbours that it can do on its way, and tells the rules what they ask."""
 
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
-from graph_transformers.passes import remove_dead_nodes
-from ortmodule.compiler.ranges.batch_norm import fold_batch_norm, fold_batch_norm_gradient
-from ortmodule.compiler.ranges.products import fold_convolution, fold_product
-from ortmodule.graph.values import operator_of
+from graph_transformers.inference import constant_of
+from graph_transformers.predicates import predicate
+from ortmodule.compiler.driver import rules
+from ortmodule.graph.values import FLOAT, HALVES, device_of, is_private, operator_of, rank_of, source_of
 from ortmodule.settings import Settings
 
-_FOLDS = {
-    "MatMul": fold_product,
-    "Conv": fold_convolution,
-    "ortmodule::ConvInputGrad": fold_convolution,
-    "ortmodule::ConvWeightGrad": fold_convolution,
-    "BatchNormalization": fold_batch_norm,
-    "ortmodule::BatchNormalizationGrad": fold_batch_norm_gradient,
-}
+_OPERANDS = {"ortmodule::Product": 3, "ortmodule::FusedBatchNorm": 6}  # their kernels take None for the last one
+_CASTING_READERS = ("Transpose", "MatMul", "Product", "Conv", "ConvInputGrad", "ConvWeightGrad")
+_MOST_READERS = 4  # a weight that is read more often, as in a recurrent layer, is better cast once
 
 
-def fold_neighbours(graph: ir.Graph, _: Settings) -> None:
-    """A folded node takes the place of its anchor, so the order of the work and the lifetimes of values stay."""
-    computed = set(graph.inputs)
-    for node in list(graph):
-        if node.graph is None:
-            continue
-        if (fold := _FOLDS.get(operator_of(node))) and not facts(node).contested:
-            node = fold(node, computed) or node
-        computed.update(node.outputs)
-    remove_dead_nodes(graph)
+def fold_neighbours(graph: ir.Graph, settings: Settings) -> None:
+    for node in graph if rules("ranges/rules")(graph, settings) else ():
+        if count := _OPERANDS.get(operator_of(node)):
+            node.resize_inputs(count)
+
+
+predicate(is_private)
+
+
+@predicate
+def is_gradient(x: ir.Value) -> bool:
+    return facts(x).is_gradient
+
+
+@predicate
+def is_flip(perm: tuple[int, ...]) -> bool:
+    """Whether it swaps the last two axes, and no others."""
+    return perm == (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2)
+
+
+@predicate
+def is_widened(x: ir.Value, wide: ir.Value) -> bool:
+    """From 16 bits to float32, which only the CPU's kernels can do on their way."""
+    return x.dtype in HALVES and wide.dtype == FLOAT and device_of(x) == "cpu"
+
+
+@predicate
+def can_add(term: ir.Value, x: ir.Value) -> bool:
+    is_dense = term.const_value is None and not facts(term).sparse
+    return is_dense and (term.dtype, device_of(term)) == (x.dtype, device_of(x))
+
+
+@predicate
+def is_zero(x: ir.Value) -> bool:
+    while (source := source_of(x, "Expand") or source_of(x, "Slice")) is not None:
+        x = source
+    return (known := constant_of(x, 1)) is not None and not known.any()
+
+
+@predicate
+def uncast(x: ir.Value) -> ir.Value:
+    """The float32 input that `x` is a 16-bit copy of, if the kernels had better read that; otherwise `x`."""
+    cast, source = x.producer(), source_of(x, "Cast")
+    if not (cast and source and source.is_graph_input() and is_widened(x, source)) or facts(cast).contested:
+        return x
+    views = [x, *(user.outputs[0] for user in x.consumers() if user.op_type == "Transpose")]
+    readers = [reader for view in views for reader in view.consumers()]
+    suits = rank_of(x) == 1 or all(reader.op_type in _CASTING_READERS for reader in readers)
+    is_saved = any(view.is_graph_output() for view in views)
+    return source if suits and not is_saved and len(readers) <= _MOST_READERS else x

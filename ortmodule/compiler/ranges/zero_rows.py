@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, shape_of, type_of
+from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, set_inputs, shape_of, type_of
 from ortmodule.operators.rows import weight_shape
 from ortmodule.settings import Settings
 from ortmodule_kernels import rows as row_kernels
@@ -33,9 +33,7 @@ def skip_zero_rows(graph: ir.Graph, _: Settings) -> None:
             searches[source] = Builder.beside(node).node("ortmodule::NonzeroRows", [gradient], types, **options)
         node.op_type = "RowProduct"
         node.attributes.add(ir.AttrInt64("gradient", position))
-        node.resize_inputs(5)
-        for index, value in enumerate(searches[source].outputs, start=3):
-            node.replace_input_with(index, value)
+        set_inputs(node, [*node.inputs, *searches[source].outputs])
     if searches:
         row_kernels.prepare()
 
