@@ -213,7 +213,7 @@ class Matcher:
             return None if pairs is None else bound
 
         def accepts(wanted: Any) -> bool:
-            if hasattr(found, "numpy"):  # a tensor; testing for the protocol is slow
+            if hasattr(found, "tobytes"):  # a tensor; testing for the protocol is slow
                 return _constant_equals(found.numpy(), None, None, wanted)
             if isinstance(found, float) and isinstance(wanted, int | float):
                 return math.isclose(found, wanted, rel_tol=2e-7)  # files hold attributes in float32

@@ -47,11 +47,12 @@ def apply_rules(target: ir.Graph | ir.Model, rules: Iterable[Rule]) -> Outcome:
     return outcome
 
 
-def sweep(graph: ir.Graph, rules: Iterable[Rule]) -> list[str]:
+def sweep(graph: ir.Graph, rules: Iterable[Rule], bodies: bool = True) -> list[str]:
     """The first sweep of `apply_rules`, for rules that leave nothing to a second one. Gives the names that fired."""
     fired: list[str] = []
     for rewriter in _rewriters(graph, rules, fired):
-        rewriter.run(once=True)
+        if bodies or rewriter.graph is graph:
+            rewriter.run(once=True)
     return fired
 
 
@@ -158,7 +159,9 @@ class _Rewriter:
                 raise Refusal(f"`{name}` is not computed before the {anchor.op_type}")
         for name in rule.replaced:
             users = match.names[name].consumers() if name in match.names else ()
-            if any(self.level.get(self.owner.get(user, user), place) < place for user in users if user not in match.nodes):
+            if any(
+                self.level.get(self.owner.get(user, user), place) < place for user in users if user not in match.nodes
+            ):
                 raise Refusal(f"`{name}` is read before the {anchor.op_type}")
 
     def consumed_nodes(self, rule: Rule, match: Match, root: ir.Node) -> list[ir.Node]:

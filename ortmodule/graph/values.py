@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 
 from graph_transformers.facts import HOST, Role, facts
+from graph_transformers.inference import constant_of
 from graph_transformers.passes import operator_of
 
 Dim = int | ir.SymbolicDim
@@ -90,6 +91,12 @@ def is_state(value: ir.Value) -> bool:
 def is_private(value: ir.Value) -> bool:
     """Whether one node alone needs it."""
     return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def is_zero(value: ir.Value) -> bool:
+    while (node := value.producer()) and operator_of(node) in ("Expand", "Slice", "ortmodule::StopGradient"):
+        value = inputs_of(node)[0]
+    return (known := constant_of(value, 1)) is not None and not known.any()
 
 
 def is_training(graph: ir.Graph) -> bool:

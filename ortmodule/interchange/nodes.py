@@ -16,7 +16,7 @@ from ortmodule.interchange.numbers import Numbers
 from ortmodule.interchange.reading import SMALL, UNLISTED, to_torch
 
 # Attributes of the first opsets. The module's mode takes the place of `is_test`, and the others change no value.
-_HINTS = {"consumed_inputs", "output_sequence", "is_test"}
+_HINTS = {"broadcast", "consumed_inputs", "output_sequence", "is_test"}
 
 
 @dataclass(eq=False)

@@ -258,11 +258,11 @@ def slice_grad(dy: Tensor, shape: list[int], *bounds: list[int]) -> Tensor:
 
 
 @kernel("Split")
-def split(x: Tensor, sizes: list[int] | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
-    if not sizes:
+def split(x: Tensor, split: list[int] | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
+    if not split:
         each = (x.shape[axis] + outputs - 1) // outputs
-        sizes = [each] * (outputs - 1) + [x.shape[axis] - each * (outputs - 1)]
-    parts = tuple(x.split_with_sizes(sizes, axis))
+        split = [each] * (outputs - 1) + [x.shape[axis] - each * (outputs - 1)]
+    parts = tuple(x.split_with_sizes(split, axis))
     return parts if outputs > 1 else parts[0]
 
 

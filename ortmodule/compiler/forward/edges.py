@@ -13,9 +13,11 @@ from ortmodule.graph.values import (
     device_of,
     inputs_of,
     is_private,
+    is_zero,
     operator_of,
     rank_of,
     shape_of,
+    source_of,
 )
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.edges import PROPAGATE
@@ -44,7 +46,7 @@ def fuse_message_passing(graph: ir.Graph, _: Settings) -> list[str]:
             take, weight = _parts_of(put.messages)
             target, rows = g.reshape(put.target, shape_of(put.messages)[:1]), g.size(shape_of(y)[0])
             new = g.op(PROPAGATE, *take[:2], weight, target, rows, take=take.operator, put=put.operator, like=y)
-            y.replace_all_uses_with(new if _is_zeros(put.base) else g.Add(put.base, new))
+            y.replace_all_uses_with(new if is_zero(put.base) else g.Add(put.base, new))
             fired.append("scatter_rows" if take.source is None else "message_passing")
     if has_scatters := bool(fired):  # without any, a Gather is an embedding, which has rewrites of its own
         remove_dead_nodes(graph)
@@ -96,7 +98,7 @@ def _put_of(node: ir.Node) -> _Put | None:
         case "scatter_add", [base, axis, index, new] if _is_first(axis, y) and (target := _by_row(index, new)):
             put = _Put(base, target, new, "scatter_add")
         case "scatter_reduce", [base, axis, index, new, how, keeps_base] if (
-            _is(how, b"sum") and (_is(keeps_base, True) or _is_zeros(base)) and _is_first(axis, y)
+            _is(how, b"sum") and (_is(keeps_base, True) or is_zero(base)) and _is_first(axis, y)
         ) and (target := _by_row(index, new)):
             put = _Put(base, target, new, "scatter_add")
         case _:
@@ -108,8 +110,7 @@ def _by_row(index: ir.Value, new: ir.Value) -> ir.Value | None:
     """A scatter has an index for each element. This is the one for each row that it was expanded from."""
     if shape_of(index) != shape_of(new) or index.dtype != INT64 or not rank_of(new):
         return None
-    if (expand := index.producer()) and operator_of(expand) == "Expand":
-        index = inputs_of(expand)[0]
+    index = source_of(index, "Expand") or index
     return index if shape_of(index) == (shape_of(new)[0], *[1] * (rank_of(new) - 1)) else None
 
 
@@ -131,9 +132,3 @@ def _is(value: ir.Value | None, constant: float | bytes) -> bool:
 
 def _is_first(axis: ir.Value, of: ir.Value) -> bool:
     return _is(axis, 0) or _is(axis, -rank_of(of))
-
-
-def _is_zeros(value: ir.Value) -> bool:
-    if (node := value.producer()) and operator_of(node) in ("Expand", "ortmodule::StopGradient"):
-        return _is_zeros(inputs_of(node)[0])
-    return _is(value, 0)

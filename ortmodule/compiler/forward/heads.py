@@ -23,6 +23,7 @@ from ortmodule.graph.values import (
     operator_of,
     rank_of,
     shape_of,
+    source_of,
     type_of,
 )
 from ortmodule.operators.matmul import flip
@@ -220,6 +221,5 @@ def _uncast(g: Builder, value: ir.Value) -> ir.Value:
     node = value.producer()
     if operator_of(node) == "Transpose" and node is not None and rank_of(value) == 2:
         return g.transpose(_uncast(g, inputs_of(node)[0]), node.attributes["perm"].as_ints())
-    if operator_of(node) == "Cast" and node is not None and type_of(inputs_of(node)[0]).dtype == FLOAT:
-        return value if device_of(inputs_of(node)[0]) == HOST else inputs_of(node)[0]
-    return value
+    source = source_of(value, "Cast")
+    return source if source and source.dtype == FLOAT and device_of(source) != HOST else value

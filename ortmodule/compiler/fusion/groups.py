@@ -28,11 +28,10 @@ from ortmodule.graph.values import (
     TORCH_DTYPES,
     device_of,
     dtype_of,
-    inputs_of,
     new_value,
-    operator_of,
     rank_of,
     shape_of,
+    source_of,
     type_of,
 )
 from ortmodule.operators.fused import describe
@@ -105,9 +104,7 @@ def _argument(b: Builder, value: ir.Value) -> int:
         return b.number(dtype)
     if is_number(value) and (data := constant_of(value)) is not None:
         return b.constant(data.item(), dtype)
-    source = value.producer()
-    stretched = source is not None and operator_of(source) == "Expand" and is_narrow(shape_of(inputs_of(source)[0]))
-    return b.tensor(dtype, wide=not (is_narrow(shape_of(value)) or stretched))
+    return b.tensor(dtype, wide=not any(is_narrow(shape_of(x)) for x in (value, source_of(value, "Expand") or value)))
 
 
 def _is_worthwhile(cluster: Cluster) -> bool:

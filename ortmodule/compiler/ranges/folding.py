@@ -3,10 +3,9 @@
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
-from graph_transformers.inference import constant_of
 from graph_transformers.predicates import predicate
 from ortmodule.compiler.driver import rules
-from ortmodule.graph.values import FLOAT, HALVES, device_of, is_private, operator_of, rank_of, source_of
+from ortmodule.graph.values import FLOAT, HALVES, device_of, is_private, is_zero, operator_of, rank_of, source_of
 from ortmodule.settings import Settings
 
 _OPERANDS = {"ortmodule::Product": 3, "ortmodule::FusedBatchNorm": 6}  # their kernels take None for the last one
@@ -21,6 +20,7 @@ def fold_neighbours(graph: ir.Graph, settings: Settings) -> None:
 
 
 predicate(is_private)
+predicate(is_zero)
 
 
 @predicate
@@ -44,13 +44,6 @@ def is_widened(x: ir.Value, wide: ir.Value) -> bool:
 def can_add(term: ir.Value, x: ir.Value) -> bool:
     is_dense = term.const_value is None and not facts(term).sparse
     return is_dense and (term.dtype, device_of(term)) == (x.dtype, device_of(x))
-
-
-@predicate
-def is_zero(x: ir.Value) -> bool:
-    while (source := source_of(x, "Expand") or source_of(x, "Slice")) is not None:
-        x = source
-    return (known := constant_of(x, 1)) is not None and not known.any()
 
 
 @predicate

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, set_inputs, shape_of, type_of
+from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, set_inputs, shape_of, source_of, type_of
 from ortmodule.operators.rows import weight_shape
 from ortmodule.settings import Settings
 from ortmodule_kernels import rows as row_kernels
@@ -39,8 +39,6 @@ def skip_zero_rows(graph: ir.Graph, _: Settings) -> None:
 
 
 def _unreshaped(x: ir.Value) -> ir.Value:
-    while (node := x.producer()) and operator_of(node) == "Reshape":
-        if shape_of(inputs_of(node)[0])[-1:] != shape_of(x)[-1:]:
-            break
-        x = inputs_of(node)[0]
+    while (source := source_of(x, "Reshape")) and shape_of(source)[-1:] == shape_of(x)[-1:]:
+        x = source
     return x

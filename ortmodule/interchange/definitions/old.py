@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ortmodule.interchange.definitions import indexing, layers, reductions, resampling, shapes
 from ortmodule.interchange.definitions.table import DEFINITIONS, DTYPES, Ints, Kind, along, define
-from ortmodule.operators import logic, views
+from ortmodule.operators import logic
 
 define("Scatter", before=11)(indexing.scatter_elements)
 
@@ -36,8 +36,8 @@ def log_softmax(x: Tensor, *, training: bool, axis: int = 1) -> Tensor:
 
 
 def _broadcasting_from_axis(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def combine(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-        if broadcast and axis is not None and b.dim():
+    def combine(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
+        if axis is not None and b.dim():
             b = b.reshape(*b.shape, *[1] * (a.dim() - b.dim() - axis % a.dim()))
         return function(a, b)
 
@@ -46,21 +46,6 @@ def _broadcasting_from_axis(function: Callable[..., Tensor]) -> Callable[..., Te
 
 for _name in ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater"):
     define(_name, before=7)(_broadcasting_from_axis(DEFINITIONS[_name].function))
-
-
-@define("Gemm", before=7)
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    broadcast: int = 0,
-) -> Tensor:
-    return layers.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
 @define("PRelu", before=7)
@@ -108,11 +93,6 @@ def batch_norm(
 @define("Concat", kind=Kind.MOVING, before=4)
 def concatenate(*parts: Tensor, axis: int = 1) -> Tensor:
     return DEFINITIONS["Concat"].function(*parts, axis=axis)
-
-
-@define("Split", kind=Kind.MOVING, before=13)
-def split(x: Tensor, split: Ints | None = None, *, outputs: int, axis: int = 0) -> Any:
-    return views.split(x, split, outputs=outputs, axis=axis)
 
 
 @define("Pad", kind=Kind.GROWING, before=11)

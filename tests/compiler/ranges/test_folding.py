@@ -168,3 +168,13 @@ def test_float64_and_channels_last_weights(layout):
 
     assert_parity(ortmodule.ORTModule, residual_network().to(torch.float64, memory_format=layout), run)
     train(residual_network().to(memory_format=layout), (3, 3, 18, 22), atol=5e-5)
+
+
+def test_factors_that_were_widened_are_multiplied_as_they_are():
+    model = Layers(lambda x, f: f.weight.bfloat16().T.float() @ x.bfloat16().float().mT, f=nn.Linear(6, 6, bias=False))
+    wrapper, x = ortmodule.ORTModule(model), randn(5, 6)
+    with torch.no_grad():
+        torch.testing.assert_close(wrapper(x), model(x))
+    (product,) = (node for node in lowered(wrapper) if node.op_type == "Product")
+    assert product.inputs[0].dtype.name == "BFLOAT16"
+    assert product.attributes.get_int("transA") == product.attributes.get_int("transB") == 1
