@@ -59,7 +59,7 @@ def test_float32_product_of_bfloat16_factors_is_neither_widened_nor_rounded():
         return torch.zeros(12, 40).addmm_(a.t().float(), b.float()), weight.sin()
 
     found = kernels(function, randn(64, 12).bfloat16(), randn(64, 40).bfloat16())
-    assert "multiply" in found and not any("cast" in name or "add" in name for name in found)
+    assert "matmul" in found and not any("cast" in name or "add" in name for name in found)
 
 
 def test_row_maximum_and_column_tests_share_a_kernel():
@@ -79,4 +79,4 @@ def test_product_with_out_is_never_autocast(autocast):
             torch.mm(x, weight.detach().t(), out=out)
         return out @ weight
 
-    assert kernels(function, randn(12, 40)).count("multiply") == 2 - autocast
+    assert kernels(function, randn(12, 40)).count("matmul") == 2 - autocast
