@@ -10,7 +10,7 @@ from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.graph.builder import Builder, new_graph
 from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, can_have_gradient, dtype_of, rank_of
 from ortmodule.operators.aten import add_aten_node
-from ortmodule.operators.table import TRANSLATIONS
+from ortmodule.operators.table import ATEN_ON_GPU, TRANSLATIONS
 from ortmodule.private import internals
 
 _STANDARD_DTYPES = {*FLOATS, BOOL, INT64, ir.DataType.INT32, ir.DataType.INT16, ir.DataType.INT8, ir.DataType.UINT8}
@@ -25,7 +25,9 @@ class Recorder:
         self.differentiable: set[ir.Value] = set()
         self.called = ""  # the operator that the model called, if what is recorded is only a part of it
 
-    def record(self, op: Any, arguments: list[Any], types: list[Type], written: Sequence[int] = ()) -> list[ir.Value]:
+    def record(
+        self, op: Any, arguments: list[Any], types: list[Type], written: Sequence[int] = (), **attributes: Any
+    ) -> list[ir.Value]:
         """One new value for each of `types`: the results, then what is written to each tensor in `written`."""
         arguments = [self._computed(argument) for argument in arguments]
         inputs = [x for x in internals.leaves(arguments) if isinstance(x, ir.Value)]
@@ -33,7 +35,7 @@ class Recorder:
         self.g.facts.operator = self.called or op.overloadpacket.__name__.strip("_")
         values = self._translate(op, arguments, inputs, types, written)
         if values is None:
-            values = list(add_aten_node(self.g, op, arguments, written, types).outputs)
+            values = list(add_aten_node(self.g, op, arguments, written, types, **attributes).outputs)
         return [self.derived(value, inputs) for value in values]
 
     def derived(self, value: ir.Value, inputs: Sequence[ir.Value]) -> ir.Value:
@@ -60,6 +62,8 @@ class Recorder:
         rule = self.translations.get(op) or self.translations.get(internals.out_of_place(op))
         dtypes = {*map(dtype_of, inputs), *(of.dtype for of in types)}
         if rule is None or not dtypes <= _STANDARD_DTYPES or (self.eager_rng and _draws(op, arguments)):
+            return None
+        if op in ATEN_ON_GPU and self.g.device != "cpu" and self.translations is TRANSLATIONS:  # not in an export
             return None
         if any(isinstance(argument, complex) for argument in arguments):
             return None

@@ -16,13 +16,14 @@ from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.symbols import is_dense, memory_order, overlaps_itself
 from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
-from ortmodule.private import internals
+from ortmodule.private import autocast, internals
 from ortmodule.private.fakes import FakeTensor, TorchDispatchMode, unset_fake_temporarily
 from ortmodule.private.work import matrix_work
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
 _WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
-_WHOLE |= {"lstm", "gru", "rnn_tanh", "rnn_relu", "group_norm"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_WHOLE |= {*_RECURRENT, "group_norm"}
 
 
 class Tracer(TorchDispatchMode):
@@ -68,6 +69,13 @@ class Tracer(TorchDispatchMode):
         if composite and not (op in self.recorder.translations or _stays_whole(op)):
             with _autocast_as_in_eager(op), self:
                 return op.decompose(*args, **kwargs)
+        if composite and not all(x.is_cpu for x in args[:1] if isinstance(x, Tensor)):
+            with _autocast_as_in_eager(op), self:
+                if autocast.widens_inside(op):
+                    args = tuple(map(autocast.widened, args))
+                is_cudnns = op.overloadpacket.__name__ in _RECURRENT and autocast.is_autocast(args[0])
+            if is_cudnns:
+                return self._recurrent_under_autocast(op, internals.in_schema_order(op, args, kwargs))
         arguments = internals.in_schema_order(op, args, kwargs)
         values = self.read(arguments)
         result = _run_opened(op, args, kwargs) if composite else op(*args, **kwargs)
@@ -78,7 +86,16 @@ class Tracer(TorchDispatchMode):
             self.work += matrix_work(op, arguments, result)
         return result
 
-    def _record(self, op: Any, arguments: list[Any], values: list[Any], result: Any) -> None:
+    def _recurrent_under_autocast(self, op: Any, arguments: list[Any]) -> Any:
+        """Autocast stays on for this node, since it alone can cast the weights into the one buffer that cuDNN reads."""
+        if (dtype := autocast.recurrent_dtype(arguments[0])) is None:
+            raise NotImplementedError("a recurrent layer runs under autocast without cuDNN")
+        result = _run_opened(op, autocast.cast_floats(arguments, dtype), {})
+        self._record(op, arguments, self.read(arguments), result, autocast=str(torch.get_autocast_dtype("cuda")))
+        self.work += matrix_work(op, arguments, result)
+        return result
+
+    def _record(self, op: Any, arguments: list[Any], values: list[Any], result: Any, **attributes: Any) -> None:
         recorder = self.recorder
         written = internals.written_arguments(op, arguments)
         changed = [x for position in written for x in internals.leaves(arguments[position]) if x is not None]
@@ -100,7 +117,7 @@ class Tracer(TorchDispatchMode):
             values[0] = self._in_eager_layout(op, arguments, values[0])
 
         types = [recorder.symbols.type_of(x) for x in results + changed]
-        new = recorder.record(op, values, types, written)
+        new = recorder.record(op, values, types, written, **attributes)
         tracked = torch.is_grad_enabled() and op is not aten.detach.default
         for index, (tensor, value) in enumerate(zip(results, new)):
             value = value if tracked else recorder.detached(value)

@@ -16,6 +16,7 @@ from ortmodule.compiler.fusion.fuse import fuse
 from ortmodule.compiler.fusion.names import name_idioms
 from ortmodule.compiler.markers import drop_markers
 from ortmodule.compiler.precompile import start_compiling
+from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
 from ortmodule.compiler.ranges.windows import bypass_writes
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
@@ -95,6 +96,7 @@ RANGE: list[Pass | str] = [
     fold_neighbours,
     fuse,
     skip_zero_rows,
+    batch_buffer_updates,
     "lowered",
 ]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf
+from ortmodule.operators.many import copy_all, write_all
 from ortmodule.private import internals
 
 
@@ -22,9 +23,8 @@ def run_inside(boundary: Boundary, step: Callable[..., Any], keeps_inputs: bool,
 
 def _run(boundary: Boundary, step: Callable[..., Any], keeps_inputs: bool, arguments: Sequence[Any]) -> Any:
     given, updates = list(arguments), boundary.updates
-    if keeps_inputs:  # backward needs what a changed argument held before
-        for update in updates:
-            given[update.position] = given[update.position].clone()
+    if keeps_inputs and updates:  # backward needs what a changed argument held before
+        _replace_by_copies(given, [update.position for update in updates])
     views = {index: functools.partial(_build, view, arguments) for index, view in boundary.views.items()}
     outputs, save = step([given[position] for position in boundary.positions], views)
     for index in views:  # those that no stage has taken
@@ -56,10 +56,29 @@ def writes_to_shared_memory(boundary: Boundary, arguments: Sequence[Any]) -> boo
 
 
 def _write(updates: Sequence[Update], arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+    targets, sources = [], []
     for update in updates:
+        target = arguments[update.position] if update.counted else arguments[update.position].data
+        if not update.recorded and _is_plain_on_gpu(target):
+            targets.append(target)
+            sources.append(outputs[update.index])
+            continue
         with torch.set_grad_enabled(update.recorded):
-            target = arguments[update.position]
-            (target if update.counted else target.data).copy_(outputs[update.index])
+            target.copy_(outputs[update.index])
+    if targets:
+        write_all(targets, sources)
+
+
+def _replace_by_copies(arguments: list[Any], positions: Sequence[int]) -> None:
+    plain = [position for position in positions if _is_plain_on_gpu(arguments[position])]
+    copies = dict(zip(plain, copy_all(*map(arguments.__getitem__, plain)))) if plain else {}
+    for position in positions:
+        arguments[position] = copies[position] if position in copies else arguments[position].clone()
+
+
+def _is_plain_on_gpu(x: Tensor) -> bool:
+    """Such tensors are copied together, in a launch for dozens."""
+    return not (x.is_cpu or x.requires_grad) and x.layout == torch.strided
 
 
 def _build(result: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:

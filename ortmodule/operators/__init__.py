@@ -13,6 +13,7 @@ from ortmodule.operators import (  # noqa: F401
     indexing,
     logic,
     loss,
+    many,
     matmul,
     normalization,
     projected_loss,

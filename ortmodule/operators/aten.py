@@ -7,6 +7,8 @@ Each argument of the schema is an input, in order; an absent input is None. Attr
     cpu_input_args              the inputs that stay on the CPU while the node runs on another device
     list_args, list_sizes       the arguments that are lists, and how many inputs each of them spans
     written_args                the inputs that the operator changes. It gets copies, which are outputs too
+    copied_args                 those of them that are copies already
+    autocast                    the dtype of CUDA's autocast, if the operator must run under it
     differentiable_args         the inputs whose gradients are wanted. The last output is then a context for `ATenGrad`
     sparse_gradient             the gradient of the first input is a sparse tensor
 """
@@ -21,18 +23,38 @@ from torch import Tensor
 
 from graph_transformers.facts import Effect, Role, facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import HOST, INT64, Type, attributes_of, device_of, inputs_of, operator_of, type_of
+from ortmodule.graph.values import (
+    HOST,
+    INT64,
+    TORCH_DTYPES,
+    Type,
+    attributes_of,
+    device_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    type_of,
+)
 from ortmodule.operators.autograd import Recording
-from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
+from ortmodule.operators.table import Call, Wants, binder, gradient
 from ortmodule.private import internals
-from ortmodule_kernels import recurrent
+from ortmodule_kernels import grouped, recurrent
 
 ATEN = "org.pytorch.aten::ATen"
 
+_LOOP_OVER_EXPERTS = "transformers::grouped_mm_fallback"  # which waits for the GPU in forward and in backward
+_NORMS_AND_POOLS = {"batch_norm", "group_norm", "max_pool2d"}
 _ENUMS = torch.dtype | torch.layout | torch.memory_format
 
 
-def add_aten_node(g: Builder, op: Any, arguments: Sequence[Any], written: Sequence[int], types: list[Type]) -> ir.Node:
+def add_aten_node(
+    g: Builder,
+    op: Any,
+    arguments: Sequence[Any],
+    written: Sequence[int],
+    types: list[Type],
+    autocast: str | None = None,
+) -> ir.Node:
     """`arguments` are in schema order, and `written` are the positions of those that `op` changes."""
     inputs: list[ir.Value | None] = []
     attributes: dict[str, list[int]] = {name: [] for name in ("scalar_args", "list_args", "list_sizes", "written_args")}
@@ -55,7 +77,9 @@ def add_aten_node(g: Builder, op: Any, arguments: Sequence[Any], written: Sequen
     name, overload = internals.name_of(op)
     is_sparse = any(x is True and key.startswith("sparse") for key, x in zip(internals.argument_names(op), arguments))
     names = {"operator": name.removeprefix("aten::"), "overload_name": overload or None}
-    node = g.node(ATEN, inputs, types, **names, **attributes, sparse_gradient=1 if is_sparse else None)
+    node = g.node(
+        ATEN, inputs, types, **names, **attributes, autocast=autocast, sparse_gradient=1 if is_sparse else None
+    )
     if internals.has_effect(op):
         facts(node).effect = Effect.RANDOM if internals.is_random(op) else Effect.OTHER
     return node
@@ -90,6 +114,17 @@ def _check(op: Any, *arguments: Any) -> None:
         raise _FailedAssertion(*error.args) from None
 
 
+def _under_autocast(op: Any, autocast: torch.dtype, dtype: torch.dtype, *arguments: Any) -> list[Tensor]:
+    with torch.autocast("cuda", autocast, cache_enabled=False):
+        return [y.to(dtype) for y in op(*arguments)]  # which they are, unless cuDNN has been switched off since
+
+
+def _shares_nothing(node: ir.Node) -> bool:
+    """Whether its results and its gradients are all new tensors, which saves a GPU a launch to copy each."""
+    is_known = aten_name(node) in _NORMS_AND_POOLS or "autocast" in node.attributes
+    return is_known and device_of(node.outputs[0]) != "cpu"
+
+
 @binder(ATEN)
 def _bind(node: ir.Node) -> Call:
     return _prepare(node, record=False)
@@ -103,13 +138,20 @@ def _bind_fast(node: ir.Node) -> Call:
 def _prepare(node: ir.Node, record: bool) -> Call:
     attributes = attributes_of(node)
     op = internals.find_operator(attributes["operator"], attributes.get("overload_name", ""))
-    keywords, is_view = internals.keyword_names(op), internals.may_alias(op)
+    keywords, is_view = internals.keyword_names(op), internals.may_alias(op) and not _shares_nothing(node)
     if record and op is torch.ops.aten.gru.input:
         op = recurrent.gru
+    if record and attributes["operator"] == _LOOP_OVER_EXPERTS and device_of(node.outputs[0]) != "cpu":
+        op = grouped.grouped_product
     if attributes["operator"] == "_assert_async":
         op = functools.partial(_check, op)
+    if "autocast" in attributes:
+        op = functools.partial(
+            _under_autocast, op, _decode(attributes["autocast"]), TORCH_DTYPES[dtype_of(node.outputs[0])]
+        )
     lists = list(zip(attributes.get("list_args", ()), attributes.get("list_sizes", ())))
     written, wanted = attributes.get("written_args", ()), attributes.get("differentiable_args", ())
+    to_copy = [index for index in written if index not in attributes.get("copied_args", ())]
     strings = [i for i, value in enumerate(node.inputs) if value and value.dtype == ir.DataType.STRING]
     results = len(node.outputs) - len(written) - bool(wanted)
 
@@ -117,7 +159,7 @@ def _prepare(node: ir.Node, record: bool) -> Call:
         arguments = list(inputs)
         for index in strings:
             arguments[index] = _decode(arguments[index])
-        for index in written:
+        for index in to_copy:
             arguments[index] = arguments[index].clone()
         changed = [arguments[index] for index in written]
         for position, size in lists:
@@ -146,12 +188,18 @@ def _aten_gradient(g: Builder, node: ir.Node, *dys: ir.Value | None) -> list[ir.
     context.name, context.dtype, context.shape = f"{node.outputs[0].name}_context", INT64, ir.Shape([])
     facts(context).device, facts(context).role = HOST, Role.RECORDING
     types = [type_of(value) for value in inputs_of(node) if facts(value).requires_grad]
-    gradients = dict(zip(wanted, g.node("ortmodule::ATenGrad", [context, *dys], types).outputs))
+    backward = g.node("ortmodule::ATenGrad", [context, *dys], types, unshared=1 if _shares_nothing(node) else None)
+    gradients = dict(zip(wanted, backward.outputs))
     if node.attributes.get_int("sparse_gradient"):
         facts(gradients[0]).sparse = True
     return [gradients.get(index) for index in range(len(node.inputs))]
 
 
-@kernel("ortmodule::ATenGrad", aliases=True)
+@binder("ortmodule::ATenGrad")
+def _bind_gradient(node: ir.Node) -> Call:
+    wants = [Wants.PYTHON] + [Wants.TENSOR] * (len(node.inputs) - 1)
+    return Call(aten_grad, wants, is_view="unshared" not in node.attributes)
+
+
 def aten_grad(context: Recording, *dys: Tensor | None) -> Any:
     return context.gradients(dys)

@@ -11,7 +11,18 @@ from torch import Tensor
 
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOATS, Type, attributes_of, device_of, inputs_of, rank_of
-from ortmodule.operators.table import Call, Wants, aten, bind, binder, gradient, kernel, traits, translation
+from ortmodule.operators.table import (
+    ATEN_ON_GPU,
+    Call,
+    Wants,
+    aten,
+    bind,
+    binder,
+    gradient,
+    kernel,
+    traits,
+    translation,
+)
 from ortmodule_kernels.choice import Choice
 from ortmodule_kernels.convolution import filters
 from ortmodule_kernels.convolution import max_pool as pooling
@@ -115,6 +126,9 @@ def _convolution_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Va
         g.op("ortmodule::ConvWeightGrad", dy, x, weight, like=weight, **attributes_of(node)),
         g.reduce("ReduceSum", dy, [0, *range(2, rank_of(dy))]),
     ]
+
+
+ATEN_ON_GPU.add(aten.max_pool2d.default)
 
 
 @translation(aten.max_pool2d.default)

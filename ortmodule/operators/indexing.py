@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import Type, inputs_of, is_private, operator_of, rank_of, shape_of
+from ortmodule.graph.values import HALVES, Type, inputs_of, is_private, operator_of, rank_of, shape_of
 from ortmodule.operators.elementwise import primitive
 from ortmodule.operators.table import Call, Wants, aten, bind, binder, formula, gradient, kernel, translation
 from ortmodule_kernels import buffers, generated
@@ -70,6 +70,15 @@ def add_rows(table: Tensor, dy: Tensor, index: Tensor, axis: int) -> Tensor:
     return table.index_add_(axis, index, rows)
 
 
+def add_rows_rounding_once(table: Tensor, dy: Tensor, index: Tensor, axis: int) -> Tensor:
+    """For 16 bits, where a large entry would swallow small terms one by one. Equal indices gather at one of them."""
+    index = index.reshape(-1).long()
+    places = torch.arange(len(index), device=index.device)
+    leaders = index.new_empty(table.shape[axis]).scatter_(0, index, places)[index]
+    sums = add_rows(table.index_select(axis, index).float(), dy.float(), leaders, axis)
+    return table.index_copy_(axis, index, sums.to(table.dtype).index_select(axis, leaders))
+
+
 @kernel("GatherElements")
 def gather_elements(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
     return torch.gather(x, axis, index)
@@ -93,13 +102,15 @@ def _may_be_written(value: ir.Value) -> bool:
 
 @kernel(ADD_ROWS)
 def add_rows_to_copy(table: Tensor, dy: Tensor, index: Tensor, *, axis: int) -> Tensor:
-    return add_rows(table.clone(), dy, index, axis)
+    wide = torch.promote_types(table.dtype, torch.float32)
+    return add_rows(table.to(wide, copy=True), dy.to(wide), index, axis).to(table.dtype)
 
 
 @binder(ADD_ROWS, fast=True)
 def _bind_in_place(node: ir.Node) -> Call:
     """If nothing else can see the table, the result is as good as new memory."""
-    function = add_rows if _may_be_written(inputs_of(node)[0]) else add_rows_to_copy
+    in_place = add_rows_rounding_once if node.outputs[0].dtype in HALVES else add_rows
+    function = in_place if _may_be_written(inputs_of(node)[0]) else add_rows_to_copy
     return Call(function, [Wants.TENSOR] * 3, {"axis": node.attributes["axis"].as_int()})
 
 

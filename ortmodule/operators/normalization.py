@@ -9,7 +9,7 @@ from torch import Tensor
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import FLOAT, Dim, Type, attributes_of, dtype_of, inputs_of, type_of
-from ortmodule.operators.table import aten, gradient, kernel, translation
+from ortmodule.operators.table import ATEN_ON_GPU, aten, gradient, kernel, translation
 from ortmodule_kernels.convolution import batch_norm as fused
 
 
@@ -57,6 +57,9 @@ def _layer_norm_gradient(g: Builder, node: ir.Node, dy: ir.Value, *statistics: N
     operands, types = [dy, x, weight, *node.outputs[1:]], [type_of(x), type_of(weight), type_of(weight)]
     axis = node.attributes.get_int("axis", -1)
     return g.node("ortmodule::LayerNormalizationGrad", operands, types, axis=axis).outputs
+
+
+ATEN_ON_GPU.add(aten.batch_norm.default)
 
 
 @translation(aten.batch_norm.default)

@@ -72,6 +72,7 @@ class Operator:
 
 OPERATORS: dict[str, Operator] = collections.defaultdict(Operator)
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
+ATEN_ON_GPU: set[Any] = set()  # they stay ATen nodes there, whose backward uses what the vendor's forward has left
 
 
 def traits(*names: str, effect: Effect | None = None, **fields: Any) -> None:

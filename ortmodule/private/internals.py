@@ -29,6 +29,7 @@ without_modes = private("torch.utils._python_dispatch._disable_current_modes")
 without_autocast = private("torch._C._DisableAutocast")
 is_profiling = private("torch._C._autograd._profiler_enabled")
 is_dispatched = private("torch._C._dispatch_has_kernel")
+copy_each, add_to_each = private("torch._foreach_copy_"), private("torch._foreach_add")
 backward_retains_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 # Neither `grad` nor `backward(inputs=...)` started it.
 backward_is_complete = private("torch.autograd._is_checkpoint_valid")

@@ -82,7 +82,7 @@ def main() -> None:
         try:
             failures += [f"{workload}: {reason}" for reason in rehearse(workload, args)]
         except Exception as error:
-            traceback.print_exc()
+            traceback.print_exc(limit=-6)
             failures.append(f"{workload}: it raised {error!r:.200}")
     print("", *failures or ["Every budget is kept."], sep="\n")
     sys.exit(bool(failures))

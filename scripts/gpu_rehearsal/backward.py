@@ -1,39 +1,68 @@
-"""`Tensor.backward` for fake `cuda` tensors. Torch's engine asks the driver for streams, so its nodes are called here."""
+"""Backward for fake `cuda` tensors. Torch's engine asks the driver for streams, so its nodes are called from here."""
 
 import collections
 import heapq
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from .counts import on_gpu
 
 
 @torch.no_grad()
 def backward(loss: Tensor) -> None:
-    root: Any = loss.grad_fn
-    waiting = _count_users(root)
+    for leaf, gradient in _run([get_gradient_edge(loss)], [torch.ones_like(loss)]):
+        if leaf.grad is not None:
+            leaf.grad.add_(gradient)
+        elif all(size == 1 or a == b for size, a, b in zip(leaf.shape, leaf.stride(), gradient.stride())):
+            leaf.grad = gradient
+        else:
+            leaf.grad = torch.empty_like(leaf).copy_(gradient)
+
+
+def run_engine(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    """In place of the engine behind `torch.autograd.grad`, which ATen nodes call."""
+    if not on_gpu(gradients):
+        return original(outputs, gradients, *args, **kwargs)
+    with torch.no_grad():
+        found = dict(_run([get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs], gradients))
+    return tuple(map(found.get, args[2]))
+
+
+def _run(edges: Sequence[GradientEdge], gradients: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each leaf with its gradient. As in the engine, the latest node goes first."""
+    waiting = _count_users([edge.node for edge in edges])
     arrived: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
-    arrived[root][loss.output_nr] = torch.ones_like(loss)
-    ready = [(0, 0, root)]
+    ready: list[tuple[int, int, Any]] = []
+
+    def send(target: Any, slot: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            expected, slots = target._input_metadata[slot], arrived[target]
+            gradient = gradient.sum_to_size(expected.shape).to(expected.dtype)
+            slots[slot] = slots[slot] + gradient if slot in slots else gradient
+        waiting[target] -= 1
+        if not waiting[target]:
+            heapq.heappush(ready, (-target._sequence_nr(), id(target), target))
+
+    for edge, gradient in zip(edges, gradients):
+        send(edge.node, edge.output_nr, gradient)
     while ready:
         *_, node = heapq.heappop(ready)
-        for (target, slot), gradient in zip(node.next_functions, _call(node, arrived.pop(node, {}))):
-            if target is None:
-                continue
-            if gradient is not None:
-                expected, slots = target._input_metadata[slot], arrived[target]
-                if list(gradient.shape) != list(expected.shape):
-                    gradient = gradient.sum_to_size(expected.shape)
-                gradient = gradient.to(expected.dtype)
-                slots[slot] = slots[slot] + gradient if slot in slots else gradient
-            waiting[target] -= 1
-            if not waiting[target]:
-                heapq.heappush(ready, (-target._sequence_nr(), id(target), target))
+        given = arrived.pop(node, {})
+        if hasattr(node, "variable"):
+            yield from ((node.variable, gradient) for gradient in given.values())
+            continue
+        for (target, slot), gradient in zip(node.next_functions, _call(node, given)):
+            if target is not None:
+                send(target, slot, gradient)
 
 
-def _count_users(root: Any) -> collections.Counter[Any]:
-    users: collections.Counter[Any] = collections.Counter()
-    stack = [root]
+def _count_users(roots: list[Any]) -> collections.Counter[Any]:
+    users = collections.Counter(roots)
+    stack = list(users)
     while stack:
         for target, _ in stack.pop().next_functions:
             if target is not None:
@@ -43,9 +72,6 @@ def _count_users(root: Any) -> collections.Counter[Any]:
 
 
 def _call(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
-    if hasattr(node, "variable"):
-        _accumulate(node.variable, arrived.get(0))
-        return []
     gradients = [arrived.get(slot) for slot in range(len(node._input_metadata))]
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         results = node(*gradients)
@@ -56,14 +82,3 @@ def _call(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
         x for x, needed in zip(results if isinstance(results, tuple) else [results], node.needs_input_grad) if needed
     )
     return [None if target is None else next(wanted) for target, _ in node.next_functions]
-
-
-def _accumulate(leaf: Tensor, gradient: Tensor | None) -> None:
-    if gradient is None:
-        return
-    if leaf.grad is not None:
-        leaf.grad.add_(gradient)
-    elif all(size == 1 or a == b for size, a, b in zip(leaf.shape, leaf.stride(), gradient.stride())):
-        leaf.grad = gradient
-    else:
-        leaf.grad = torch.empty_like(leaf).copy_(gradient)

@@ -32,6 +32,7 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "
 _GATHERS = {"embedding", "index_select", "gather", "index", "nll_loss_forward"}  # read what they write, not their table
 _SCATTERS = {"index_add_", "index_put_", "_index_put_impl_", "index_copy_", "scatter_", "scatter_add_"}
 _ASKS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "unique_consecutive", "bincount"}
+_TENSORS_IN_A_LAUNCH = 48  # of a `_foreach_` call with three lists
 
 
 def _attention_backward(args: Sequence[Any]) -> int:
@@ -90,8 +91,17 @@ class Counts:
             read, written = read[1:], read[-1:]
         if not op._schema.returns:
             written = on_gpu(args[0])
-        self.launches[name] += _SEVERAL[name](args) if name in _SEVERAL else 1
+        if name == "convolution_backward":  # a kernel for each gradient, which reads two of the three operands
+            dy, x, weight = read
+            read = [t for pair, wanted in zip([(dy, weight), (dy, x), (dy,)], args[-1]) if wanted for t in pair]
+        self.launches[name] += _launches(name, args)
         self.moved[name] += _size(read) + _size(written)
+
+
+def _launches(name: str, args: Sequence[Any]) -> int:
+    if name.startswith("_foreach_"):
+        return -(-len(args[0]) // _TENSORS_IN_A_LAUNCH)
+    return _SEVERAL[name](args) if name in _SEVERAL else 1
 
 
 def on_gpu(nested: Any) -> list[Tensor]:
@@ -115,5 +125,4 @@ def _is_blocking_copy(name: str, args: Sequence[Any], kwargs: dict[str, Any], re
 
 
 def _size(tensors: Iterable[Tensor]) -> int:
-    distinct = {id(x): x for x in tensors}.values()
-    return sum(x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride()) if step) for x in distinct)
+    return sum(x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride()) if step) for x in tensors)

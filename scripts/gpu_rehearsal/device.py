@@ -9,6 +9,7 @@ No kernel runs, so none is checked or timed: each choice takes the first candida
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ from ortmodule_kernels.choice import Choice
 from ortmodule_kernels.generated.kernel import Kernel
 from triton_targets import TARGETS, Target, compile_for
 
+from .backward import run_engine
 from .counts import Counts
 from .eager_choices import eager_choices
 from .tensors import GPU, GpuTensors
@@ -83,8 +85,8 @@ class _Generator:
         self._gpu, self._on_host = gpu, torch.Generator()
 
     def get_offset(self) -> int:
-        if self._gpu.is_recording:
-            raise RuntimeError("a generator's offset cannot be read while a CUDA graph is recorded")
+        if self._gpu.is_recording:  # a GPU raises here, as it does at a wait
+            self._gpu.tensors.counts.waits["generator's offset"] += 1
         return 0
 
     def set_offset(self, offset: int) -> None:
@@ -111,6 +113,8 @@ def _torch_cuda(gpu: Gpu) -> dict[str, Any]:
         minor=minor,
         gcnArchName=gpu.target.name,
         multi_processor_count=132,
+        memory_clock_rate=2619000,
+        memory_bus_width=5120,
         total_memory=80 << 30,
         shared_memory_per_block_optin=gpu.target.shared_memory,
         warp_size=gpu.target.gpu.warp_size,
@@ -138,6 +142,8 @@ def pretended_gpu(target: Target = H100, compiles: bool = False) -> Iterator[Gpu
         get_current_device=lambda: 0, get_current_stream=lambda device=None: 0, get_current_target=lambda: target.gpu
     )
 
+    engine = functools.partial(run_engine, torch.autograd._engine_run_backward)
+
     def constant(*args: Any, make: Any = program._to_tensor) -> Tensor:
         with gpu.tensors:  # Dynamo switches it off for its backend
             return make(*args)
@@ -148,6 +154,7 @@ def pretended_gpu(target: Target = H100, compiles: bool = False) -> Iterator[Gpu
         mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
         mock.patch.object(torch.version, "hip", "7.0" if target.gpu.backend == "hip" else None),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True),
+        mock.patch.object(torch.autograd, "_engine_run_backward", engine),
         mock.patch.object(FakeTensor, "data_ptr", _address),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", lambda *args, **kwargs: gpu.launch(*args, **kwargs)),
@@ -155,7 +162,7 @@ def pretended_gpu(target: Target = H100, compiles: bool = False) -> Iterator[Gpu
         mock.patch.object(Choice, "_rank", _first_willing),
         mock.patch.object(Kernel, "_check", lambda *_: None),
         mock.patch.multiple(internals, backward_retains_graph=lambda: False, backward_is_complete=lambda: True),
-        eager_choices(),
+        eager_choices(gpu.tensors),
         gpu.tensors,
     ):
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")

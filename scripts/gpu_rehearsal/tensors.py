@@ -5,6 +5,7 @@ steer a step as they would on a GPU.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class GpuTensors(FakeTensorMode):
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.counts = Counts()
+        self.opened: dict[Any, Callable[..., Any]] = {}  # float32 operators that are counted by their parts
         self._is_inside = False  # of a call, whose parts are not counted again
         self._known: weakref.WeakKeyDictionary[Any, torch.UntypedStorage] = weakref.WeakKeyDictionary()
 
@@ -43,6 +45,9 @@ class GpuTensors(FakeTensorMode):
         given, target = on_gpu((args, kwargs)), kwargs.get("device")
         if not given and (target is None or target.type != "cuda"):
             return op(*args, **kwargs)
+        if op in self.opened and given[0].dtype == torch.float32:
+            with self:
+                return self.opened[op](*args, **kwargs)
         self._is_inside = True
         try:
             if needs_values(op, args) or (target is not None and target.type == "cpu"):
@@ -60,6 +65,9 @@ class GpuTensors(FakeTensorMode):
 
     def _follow(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         results = on_gpu(result)
+        if op is torch.ops.aten.topk.default:  # a router's choice, which is taken to be even
+            places = torch.arange(results[1].numel()).view(results[1].shape)
+            return self._remember(results[1], places % args[0].shape[-1])
         if not results or any(x.is_floating_point() or x.is_complex() for x in results):
             return
         if torch.Tag.nondeterministic_seeded not in op.tags and all(map(self._is_known, on_gpu((args, kwargs)))):
@@ -71,6 +79,8 @@ class GpuTensors(FakeTensorMode):
 
     def _on_host(self, op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map(self._value, (args, kwargs))
+        if op is torch.ops.aten.histc.default:  # which takes no integers on the CPU
+            return op(args[0].float(), *args[1:]).to(args[0].dtype)
         return op(*args, **kwargs)
 
     def _upload(self, value: Tensor) -> Tensor:

@@ -104,3 +104,13 @@ def test_float16_product_is_scaled_before_it_can_overflow(beta, attends):
         yield net(bias, q, k, v.requires_grad_())
 
     check(Program(forward), run, "attention" if attends and beta else None, rtol=5e-3, atol=5e-3)
+
+
+def test_a_tied_16_bit_embedding_rounds_its_gradient_once():
+    """Each of the 512 repeats adds less than half a step of bfloat16 to what the other use has given."""
+    model = Program(lambda m, ids: (m.table(ids).float().sum() / 1024) + (m.table.weight * m.table.weight).sum())
+    model.table = nn.Embedding.from_pretrained(torch.ones(4, 8), freeze=False)
+    net = ORTModule(model.bfloat16())
+    net(torch.tensor([2, 1] * 512)).backward()
+    assert net.table.weight.grad[:, 0].tolist() == [2, 2.5, 2.5, 2]
+    assert any("add_rows_rounding_once" in program for program in explain(net).programs)

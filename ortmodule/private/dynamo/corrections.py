@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from ortmodule.private import autocast
 from ortmodule.private.dynamo.handlers import is_handled, note_context
 from ortmodule.private.fakes import lstm_layer
 from ortmodule.private.names import optional, private
@@ -68,6 +69,7 @@ CORRECTIONS = {
     "log_messages": Correction("log messages from inside a graph may be lost", NOTHING),
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
     "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
+    "cuda_autocast": Correction("under CUDA's autocast, interpolation and recurrent layers end the graph", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
     "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),
 }
@@ -218,6 +220,22 @@ def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any
             if is_alike and result.shape == out.shape and not (result.requires_grad or out.requires_grad):
                 return given[0].call_method(tx, "copy_", [product], {})
     return original(function, tx, args, kwargs)
+
+
+# On fake tensors torch takes these operators apart before autocast has seen them.
+
+
+@corrects("cuda_autocast", "_upsample_nearest", inside="torch._decomp.decompositions")
+@corrects("cuda_autocast", "_upsample_linear", inside="torch._decomp.decompositions")
+@corrects("cuda_autocast", "upsample_bicubic2d_default", inside="torch._decomp.decompositions")
+def _interpolate(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(autocast.widened(x), *args, **kwargs)
+
+
+@corrects("cuda_autocast", "_rnn_helper", inside="torch._decomp.decompositions")
+def _recur(original: Any, x: Any, *options: Any) -> Any:
+    dtype = autocast.recurrent_dtype(x) if autocast.is_autocast(x) else None
+    return autocast.cast_floats(original(x, *options), dtype) if dtype else original(x, *options)
 
 
 # Sizes

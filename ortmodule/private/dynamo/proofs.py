@@ -10,12 +10,14 @@ import logging
 import random
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ortmodule.private import autocast
 from ortmodule.private.names import private
 
 _cache_entries = private("torch._C._dynamo.eval_frame._debug_get_cache_entry_list", "release")
@@ -234,6 +236,13 @@ def sequence_lengths(captured: Captured) -> bool:
     for length in (2, 3, 4):
         run(_ones(length).view(-1, 1, 1), _ones(1).view(1, 1, 1), _ones(1).view(1, 1))
     return run.operators.count("rnn_tanh") == 2
+
+
+def cuda_autocast(captured: Captured) -> bool:
+    """The CPU stands in, so that no GPU is woken."""
+    run, x = captured(lambda x: nn.functional.interpolate(x, 2).dtype), _ones(1).view(1, 1, 1).bfloat16()
+    with mock.patch.object(autocast, "DEVICES", {"cpu"}), torch.autocast("cpu", torch.bfloat16):
+        return bool(run(x) == torch.float32)
 
 
 def fewer_guards(captured: Captured) -> bool:

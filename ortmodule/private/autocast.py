@@ -1,0 +1,52 @@
+"""What CUDA's autocast does inside composite operators, which fake tensors do not show by themselves."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortmodule.private import internals
+from ortmodule.private.fakes import unset_fake_temporarily
+
+DEVICES = {"cuda"}
+
+
+def is_autocast(x: Any) -> bool:
+    is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return is_eligible and x.device.type in DEVICES and torch.is_autocast_enabled(x.device.type)
+
+
+def widened(x: Any) -> Any:
+    return x.float() if is_autocast(x) else x
+
+
+def cast_floats(nested: Any, dtype: torch.dtype) -> Any:
+    if isinstance(nested, list | tuple):
+        return type(nested)(cast_floats(item, dtype) for item in nested)
+    return nested.to(dtype) if isinstance(nested, Tensor) and nested.is_floating_point() else nested
+
+
+def widens_inside(op: Any) -> bool:
+    """Whether autocast passes `op` by, and runs the operator that it hands its work to in float32."""
+    if internals.has_kernel(op, "AutocastCUDA"):
+        return False
+    is_listed = internals.name_of(op)[1] == "vec" and internals.has_kernel(op.overloadpacket.default, "AutocastCUDA")
+    return is_listed or op is torch.ops.aten.cross_entropy_loss.default
+
+
+def recurrent_dtype(x: Tensor) -> torch.dtype | None:
+    """That of a recurrent layer's results under autocast, unless the layer is not cuDNN's."""
+    return _ask_cudnn(x.device, x.dtype, torch.get_autocast_dtype("cuda")) if torch.backends.cudnn.enabled else None
+
+
+@functools.cache
+def _ask_cudnn(device: torch.device, given: torch.dtype, autocast: torch.dtype) -> torch.dtype | None:
+    """Some versions of torch take float16 whatever autocast's dtype is, so a tiny layer is run to find out."""
+    with unset_fake_temporarily(), internals.without_modes():
+        layer = torch.nn.RNN(8, 8, device="meta").to_empty(device=device)
+        x = torch.zeros(1, 1, 8, dtype=given, device=device)
+        if not torch.backends.cudnn.is_acceptable(x):
+            return None
+        with torch.no_grad(), torch.autocast("cuda", autocast, cache_enabled=False):
+            return layer(x)[0].dtype  # type: ignore[no-any-return]
