@@ -44,7 +44,7 @@ gpu-rehearsal: .venv/dev.done
 
 # Installs nothing, since a GPU machine may have no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
 # Upgrades on each run, to what `pip install` gives users today.
 test-newest:

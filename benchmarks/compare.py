@@ -30,7 +30,7 @@ def measure(workload, options):
         def run(what, wrappers, *more):
             command = [sys.executable, str(HERE / "measure.py"), what, workload, "--with", wrappers, *options, *more]
             done = subprocess.run(command, env=env, capture_output=True, text=True)
-            if done.returncode:
+            if not done.stdout.rstrip().endswith("}"):  # a row with an error in it is shown as failed
                 sys.exit(f"{workload} failed:\n{done.stderr[-2000:]}")
             return json.loads(done.stdout.splitlines()[-1])
 

@@ -15,7 +15,8 @@ memory  One process for each wrapper, on batches with four times the rows. Peak 
         Buffers kept between steps count, and so does the compiler itself.
 
 Wrappers: eager, compile (torch.compile), ortmodule and ortmodule-loss (only the loss is asked for).
-Fallback to eager is switched off, so a model that a wrapper cannot run shows as an error.
+Fallback to eager is switched off, so a model that a wrapper cannot run shows as an error, and the exit
+status is 1. The workloads of `field.py` run when they are named.
 """
 
 import argparse
@@ -33,6 +34,7 @@ from pathlib import Path
 os.environ.setdefault("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
 
 import torch
+from jobs import job
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS
@@ -52,29 +54,31 @@ def wrap(name, model):
 
 def without_padding(inputs):
     """The same shapes, with every token real and labelled."""
-    if "attention_mask" not in inputs:
+    if not {"attention_mask", "labels"} <= inputs.keys():
         return inputs
     return inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"]), "labels": inputs["labels"].abs()}
 
 
 def build(workload, args):
     torch.manual_seed(0)
-    model, batch = WORKLOADS[workload]()
+    model, batch, loss = job(workload, args.depth)
 
     def placed(step):
+        """A function from the model to this step's loss."""
         inputs = without_padding(batch(step)) if args.dense else batch(step)
-        return {key: torch.cat([value] * args.rows).to(args.device) for key, value in inputs.items()}
+        inputs = {key: torch.cat([value] * args.rows).to(args.device) for key, value in inputs.items()}
+        return lambda net: loss(net, inputs)
 
     return model.to(args.device).train(), placed
 
 
-def timed_step(model, inputs, args):
+def timed_step(model, loss_of, args):
     wait = torch.cuda.synchronize if args.device == "cuda" else lambda: None
     model.zero_grad()
     wait()
     begin = time.perf_counter()
     with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
-        loss = model(**inputs)["loss"]
+        loss = loss_of(model)
     loss.backward()
     wait()
     elapsed = time.perf_counter() - begin
@@ -114,23 +118,25 @@ def peak_rate(args):
     return 2 * 2048**3 / min(seconds)
 
 
-def operations(model, inputs, args):
+def operations(model, loss_of, args):
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        timed_step(model, inputs, args)
+        timed_step(model, loss_of, args)
     return counter.get_total_flops()
 
 
 def speed(workload, args):
     model, batch = build(workload, args)
     runners, row = warmed_up(model, batch, ["eager", *args.wrappers], args)
+    if "eager" not in runners:
+        return row
     times = {name: [] for name in runners}
     deadline = time.perf_counter() + 2
     orders = itertools.cycle(itertools.permutations(runners))  # each finds the CPU's caches as the last one left them
     step = WARM_UP
     while step < WARM_UP + args.steps or time.perf_counter() < deadline:
-        inputs = batch(step)
+        loss_of = batch(step)
         for name in next(orders):
-            times[name].append(timed_step(runners[name], inputs, args))
+            times[name].append(timed_step(runners[name], loss_of, args))
         step += 1
     # Batches differ in size, so one is counted, and its time in eager stands for its work.
     typical = times["eager"].index(statistics.median_low(times["eager"]))
@@ -168,6 +174,7 @@ def memory(workload, args):
     row = {}
     for name in args.wrappers:
         command = [sys.executable, __file__, "peak", workload, "--with", name, "--device", args.device]
+        command += ["--depth", str(args.depth)] if args.depth else []
         command += ["--rows", str(args.rows)] + ["--bf16"] * args.bf16 + ["--dense"] * args.dense
         # A fixed threshold makes glibc return freed tensors, so that resident memory tracks live memory.
         env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -186,6 +193,7 @@ def main():
     parser.add_argument("--with", dest="wrappers", type=lambda text: text.split(","), default=["eager", "ortmodule"])
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rows", type=int, help="multiply the rows of every batch (speed: 1, memory: 4)")
+    parser.add_argument("--depth", type=int, help="the number of blocks of a Transformer")
     parser.add_argument("--bf16", action="store_true", help="run under bfloat16 autocast")
     parser.add_argument("--dense", action="store_true", help="batches with no padding and no ignored label")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -194,10 +202,14 @@ def main():
     if args.what == "peak":
         print(peak_bytes(args.workloads[0], args.wrappers[0], args))
         return
+    failed = []
     for workload in args.workloads:
         torch.compiler.reset()
         row = {"speed": speed, "start": start, "memory": memory}[args.what](workload, args)
         print(json.dumps({"workload": workload, **row}), flush=True)
+        failed += [f"{workload} failed under {name}: {row[name]['error']}" for name in row if "error" in row[name]]
+    if failed:
+        sys.exit("\n".join(failed))
 
 
 if __name__ == "__main__":

@@ -224,12 +224,15 @@ def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any
 
 # On fake tensors torch takes these operators apart before autocast has seen them.
 
+_INTERPOLATIONS = "interpolate", "upsample", "upsample_nearest", "upsample_bilinear"
 
-@corrects("cuda_autocast", "_upsample_nearest", inside="torch._decomp.decompositions")
-@corrects("cuda_autocast", "_upsample_linear", inside="torch._decomp.decompositions")
-@corrects("cuda_autocast", "upsample_bicubic2d_default", inside="torch._decomp.decompositions")
-def _interpolate(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(autocast.widened(x), *args, **kwargs)
+
+@corrects("cuda_autocast", "utils.run_node")
+def _interpolate(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+    if any(node.target is getattr(torch.nn.functional, name, None) for name in _INTERPOLATIONS):
+        mode = args[3] if len(args) > 3 else kwargs.get("mode")
+        args = args if mode in ("area", "lanczos") else tuple(map(autocast.widened, args))
+    return original(tracer, node, args, kwargs, *rest)
 
 
 @corrects("cuda_autocast", "_rnn_helper", inside="torch._decomp.decompositions")
