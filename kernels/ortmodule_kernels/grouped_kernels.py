@@ -1,5 +1,6 @@
 """Triton kernels for `grouped.py`. Each finds its group's rows in `ends`, so the host never has to know them."""
 
+# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 

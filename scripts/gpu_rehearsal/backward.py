@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .counts import on_gpu
-
 
 @torch.no_grad()
 def backward(loss: Tensor) -> None:
@@ -25,7 +23,7 @@ def backward(loss: Tensor) -> None:
 
 def run_engine(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
     """In place of the engine behind `torch.autograd.grad`, which ATen nodes call."""
-    if not on_gpu(gradients):
+    if not any(gradient is not None and gradient.is_cuda for gradient in gradients):
         return original(outputs, gradients, *args, **kwargs)
     with torch.no_grad():
         found = dict(_run([get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs], gradients))

@@ -55,17 +55,17 @@ class Gpu:
     def wait(self, *_: Any) -> None:
         self.tensors.counts.waits["synchronize"] += 1
 
-    def launch(self, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "_Binary":
+    def launch(self, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "Binary":
         if self.compiles:
             compiled = compile_for(self.target, kernel, *args, **kwargs)
             self.compiled[compiled.hash] = compiled
-        binary = _Binary(self, kernel.fn.__name__)
+        binary = Binary(self, kernel.fn.__name__)
         if not warmup:
             binary.run(*args, *kwargs.values())
         return binary
 
 
-class _Binary:
+class Binary:
     """In place of Triton's `CompiledKernel`."""
 
     function = packed_metadata = None
@@ -115,6 +115,10 @@ def _torch_cuda(gpu: Gpu) -> dict[str, Any]:
         multi_processor_count=132,
         memory_clock_rate=2619000,
         memory_bus_width=5120,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        L2_cache_size=50 << 20,
         total_memory=80 << 30,
         shared_memory_per_block_optin=gpu.target.shared_memory,
         warp_size=gpu.target.gpu.warp_size,

@@ -70,6 +70,7 @@ def assert_means_eager(saved, model, x, operators="", feeds_gradients=True, **to
 
 def test_every_operator_has_a_definition():
     of_lowering = "Product RowProduct NonzeroRows FusedGroup FusedBatchNorm FusedBatchNormGrad MultiTensorUnscale"
+    of_lowering += " CopyAll AddToAll"
     of_torch = "ATenGrad AutogradGrad"
     ours = {name.removeprefix("ortmodule::") for name in OPERATORS if name.startswith("ortmodule::")}
     defined = {head[1] for rule in builtin_rules("definitions") for head in rule.ends[0].heads}
