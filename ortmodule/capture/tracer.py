@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if composite and not all(x.is_cpu for x in args[:1] if isinstance(x, Tensor)):
             with _autocast_as_in_eager(op), self:
-                if autocast.widens_inside(op):
+                if _widens_inside(op):
                     args = tuple(map(autocast.widened, args))
                 is_cudnns = op.overloadpacket.__name__ in _RECURRENT and autocast.is_autocast(args[0])
             if is_cudnns:
@@ -190,6 +190,14 @@ def _only_restrides_unit_axes(old: Alias, tensor: Tensor, recorder: Recorder) ->
 def _stays_whole(op: Any) -> bool:
     name = op.overloadpacket.__name__
     return name in _WHOLE or name.startswith(("upsample_", "_upsample_"))
+
+
+def _widens_inside(op: Any) -> bool:
+    """Whether CUDA's autocast passes `op` by, and runs the operator that it hands its work to in float32."""
+    if internals.has_kernel(op, "AutocastCUDA"):
+        return False
+    is_listed = internals.name_of(op)[1] == "vec" and internals.has_kernel(op.overloadpacket.default, "AutocastCUDA")
+    return is_listed or op is aten.cross_entropy_loss.default
 
 
 def _autocast_as_in_eager(op: Any) -> contextlib.AbstractContextManager[Any]:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.private import internals
 from ortmodule.private.fakes import unset_fake_temporarily
+from ortmodule.private.names import private
+
+_without_modes = private("torch.utils._python_dispatch._disable_current_modes")
 
 DEVICES = {"cuda"}
 
@@ -27,14 +29,6 @@ def cast_floats(nested: Any, dtype: torch.dtype) -> Any:
     return nested.to(dtype) if isinstance(nested, Tensor) and nested.is_floating_point() else nested
 
 
-def widens_inside(op: Any) -> bool:
-    """Whether autocast passes `op` by, and runs the operator that it hands its work to in float32."""
-    if internals.has_kernel(op, "AutocastCUDA"):
-        return False
-    is_listed = internals.name_of(op)[1] == "vec" and internals.has_kernel(op.overloadpacket.default, "AutocastCUDA")
-    return is_listed or op is torch.ops.aten.cross_entropy_loss.default
-
-
 def recurrent_dtype(x: Tensor) -> torch.dtype | None:
     """That of a recurrent layer's results under autocast, unless the layer is not cuDNN's."""
     return _ask_cudnn(x.device, x.dtype, torch.get_autocast_dtype("cuda")) if torch.backends.cudnn.enabled else None
@@ -43,7 +37,7 @@ def recurrent_dtype(x: Tensor) -> torch.dtype | None:
 @functools.cache
 def _ask_cudnn(device: torch.device, given: torch.dtype, autocast: torch.dtype) -> torch.dtype | None:
     """Some versions of torch take float16 whatever autocast's dtype is, so a tiny layer is run to find out."""
-    with unset_fake_temporarily(), internals.without_modes():
+    with unset_fake_temporarily(), _without_modes():
         layer = torch.nn.RNN(8, 8, device="meta").to_empty(device=device)
         x = torch.zeros(1, 1, 8, dtype=given, device=device)
         if not torch.backends.cudnn.is_acceptable(x):

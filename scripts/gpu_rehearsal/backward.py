@@ -2,7 +2,7 @@
 
 import collections
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 @torch.no_grad()
 def backward(loss: Tensor) -> None:
-    for leaf, gradient in _run([get_gradient_edge(loss)], [torch.ones_like(loss)]):
+    for node, arrived in _run([get_gradient_edge(loss)], [torch.ones_like(loss)]):
+        leaf, gradient = node.variable, arrived[0]
         if leaf.grad is not None:
             leaf.grad.add_(gradient)
         elif all(size == 1 or a == b for size, a, b in zip(leaf.shape, leaf.stride(), gradient.stride())):
@@ -22,16 +23,17 @@ def backward(loss: Tensor) -> None:
 
 
 def run_engine(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-    """In place of the engine behind `torch.autograd.grad`, which ATen nodes call."""
+    """In place of the engine behind `torch.autograd.grad`, which ATen nodes and torch.compile call."""
     if not any(gradient is not None and gradient.is_cuda for gradient in gradients):
         return original(outputs, gradients, *args, **kwargs)
+    starts, ends = ([get_gradient_edge(x) if isinstance(x, Tensor) else x for x in xs] for xs in (outputs, args[2]))
     with torch.no_grad():
-        found = dict(_run([get_gradient_edge(y) if isinstance(y, Tensor) else y for y in outputs], gradients))
-    return tuple(map(found.get, args[2]))
+        found = dict(_run(starts, gradients, {end.node for end in ends}))
+    return tuple(found.get(end.node, {}).get(end.output_nr) for end in ends)
 
 
-def _run(edges: Sequence[GradientEdge], gradients: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each leaf with its gradient. As in the engine, the latest node goes first."""
+def _run(edges: Sequence[GradientEdge], gradients: Sequence[Tensor], ends: Container[Any] = ()) -> Iterator[Any]:
+    """The node of each leaf, and each of `ends`, with its gradients. As in the engine, the latest node goes first."""
     waiting = _count_users([edge.node for edge in edges])
     arrived: dict[Any, dict[int, Tensor]] = collections.defaultdict(dict)
     ready: list[tuple[int, int, Any]] = []
@@ -50,8 +52,8 @@ def _run(edges: Sequence[GradientEdge], gradients: Sequence[Tensor]) -> Iterator
     while ready:
         *_, node = heapq.heappop(ready)
         given = arrived.pop(node, {})
-        if hasattr(node, "variable"):
-            yield from ((node.variable, gradient) for gradient in given.values())
+        if hasattr(node, "variable") or node in ends:
+            yield from [(node, given)] if given else []
             continue
         for (target, slot), gradient in zip(node.next_functions, _call(node, given)):
             if target is not None:
