@@ -19,10 +19,10 @@ from pathlib import Path
 import torch
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from ortmodule_kernels.attention import Options, cpp, efficient, flash, reference
+from ortmodule_kernels.attention import Options, reference
+from ortmodule_kernels.attention.dispatch import BACK_ENDS
 from ortmodule_kernels.attention.problem import Problem
 
-BACK_ENDS = {"cpp": cpp, "efficient": efficient, "flash": flash}
 HEAD_SIZE = 64
 PROBLEMS = {  # batch, heads, key heads, length, options, padded, learned bias
     "causal 2048, dropout": (1, 4, 4, 2048, Options(causal=True, dropout=0.1), False, False),

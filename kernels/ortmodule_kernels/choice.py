@@ -37,6 +37,7 @@ _CLEAR_WIN = 0.85  # the first candidate must be beaten by more than timing nois
 _HOPELESS = 2.0
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _LIBRARY_VARIABLES = ("ATEN_", "ONEDNN_", "DNNL_", "MKL_", "CUBLAS", "NVIDIA_TF32", "TORCH_ALLOW_TF32")
+_OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 _CPU: Any = torch.backends.mkldnn
 _CPU_PRODUCTS = _CPU.matmul
 
@@ -139,23 +140,38 @@ class Choice:
         entry = f"{cache.key(self.name, key, list(by_name), hardware, torch.__version__, _package_digest())}.json"
         if stored := cache.read(entry):
             names = json.loads(stored)
+        elif gpus and torch.cuda.is_current_stream_capturing():  # a trial waits for the GPU, and would be recorded
+            return []
         else:
-            with torch.random.fork_rng(gpus, enabled=self.may_draw), torch.no_grad(), _unrecorded():
-                if self.sample:
-                    args, kwargs = self.sample(*args, **kwargs)
-                trial = _Trial(self.name, self.exact, args, kwargs, gpus)
-                if not trial.expect(self.reference):
-                    self._attempts[key] = attempts
-                    return []
-                right = [*filter(trial.passes, willing), self.reference]
-                *_, untimed = key
-                names = [candidate.name for candidate in (right if untimed else trial.fastest_first(right))]
-            if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
-                cache.write(entry, json.dumps(names).encode())
-            _log.debug("%s %s: %s", self.name, key[0], {name: trial.seconds[name] for name in names})
+            try:
+                names = self._try(willing, key, entry, args, kwargs, gpus)
+            except _OUT_OF_MEMORY as error:
+                _log.info("%s: the trial is put off: %r", self.name, error)
+                names = []
+        if not names:
+            self._attempts[key] = attempts
+            return []
         self._attempts.pop(key, None)
         ranking = self._rankings[key] = [by_name[name] for name in names]
         return ranking
+
+    def _try(
+        self, willing: list[Candidate], key: tuple[Hashable, ...], entry: str, args: Any, kwargs: Any, gpus: list[int]
+    ) -> list[str]:
+        """The names for `_rank`, by a trial whose verdict is stored as `entry`."""
+        size_class, *_, untimed = key
+        with torch.random.fork_rng(gpus, enabled=self.may_draw), torch.no_grad(), _unrecorded():
+            if self.sample:
+                args, kwargs = self.sample(*args, **kwargs)
+            trial = _Trial(self.name, self.exact, args, kwargs, gpus)
+            if not trial.expect(self.reference):
+                return []
+            right = [*filter(trial.passes, willing), self.reference]
+            names = [candidate.name for candidate in (right if untimed else trial.fastest_first(right))]
+        if not trial.had_errors:  # out of memory or a broken compiler may be gone in the next run
+            cache.write(entry, json.dumps(names).encode())
+        _log.debug("%s %s: %s", self.name, size_class, {name: trial.seconds[name] for name in names})
+        return names
 
 
 @contextlib.contextmanager
@@ -308,10 +324,12 @@ class _Trial:
 
     @functools.cached_property
     def _second_opinion(self) -> list[torch.Tensor]:
-        """Torch has flaws too: without bfloat16 instructions, its product can give NaN where infinity is right."""
+        """TF32 moves the reference by more than float32's tolerance, and a bfloat16 product can make infinity NaN."""
         try:
             exact = _tensors(self.exact(*self.args, **self.kwargs))
             return [tensor.to(like.dtype) for tensor, like in zip(exact, self.expected, strict=True)]
+        except _OUT_OF_MEMORY:  # which must not count against the candidate
+            raise
         except Exception as error:
             _log.info("%s: no result in float64: %r", self.operator, error)
             return self.expected

@@ -30,7 +30,7 @@ from ortmodule_kernels import attention
 
 # (q, k, v, bias, keep, seed) -> (out, stats); the attributes are the kernels' Options
 ATTENTION = "ortmodule::Attention"
-INPUTS = [Wants.TENSOR] * 5 + [Wants.PYTHON]
+INPUTS = [Wants.TENSOR] * 5 + [Wants.EITHER]
 
 
 def _flops(q: Tensor, k: Tensor, v: Tensor, products_by_q: int, products_by_v: int) -> int:
@@ -86,10 +86,10 @@ def _options(node: ir.Node) -> attention.Options:
     return attention.Options(**given | flags)
 
 
-def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any, int]:
+def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any, attention.Seed]:
     """q, k, v, bias, keep and the seed, with those that a node leaves out."""
     q, k, v, bias, keep, seed = inputs + (None,) * (len(INPUTS) - len(inputs))
-    return q, k, v, bias, keep, seed or 0
+    return q, k, v, bias, keep, 0 if seed is None else seed
 
 
 @binder(ATTENTION)

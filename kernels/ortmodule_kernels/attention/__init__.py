@@ -2,18 +2,20 @@
 
 q is [B, H, M, D], k is [B, G, N, D] and v is [B, G, N, E], with any strides and G dividing H. The additive `bias`
 and the boolean `keep` broadcast to [B, H, M, N]. The result is a pure function of the arguments, `seed` included.
+That is an integer, or an int64 scalar on the device, which a CUDA graph can draw anew for each replay.
 """
 
 from torch import Tensor
 
 from . import dispatch
-from .problem import Gradients, Options, Problem
+from .dispatch import needs_host_seed
+from .problem import Gradients, Options, Problem, Seed
 
-__all__ = ["Options", "backward", "differentiable", "forward"]
+__all__ = ["Options", "Seed", "backward", "differentiable", "forward", "needs_host_seed"]
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: Seed, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Returns `out` [B, H, M, E] and, for `backward`, `stats` [B, H, M, 2] in float32 (float64 for float64)."""
     return dispatch.forward(Problem.checked(q, k, v, bias, keep, seed, options))
@@ -28,7 +30,7 @@ def backward(
     keep: Tensor | None,
     out: Tensor,
     stats: Tensor,
-    seed: int,
+    seed: Seed,
     options: Options,
     bias_needs_grad: bool = False,
 ) -> Gradients:
@@ -42,7 +44,7 @@ def backward(
 
 
 def differentiable(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: Seed, options: Options
 ) -> Tensor:
     """`forward`'s `out`, with the same dropout mask, from operators that autograd can differentiate repeatedly."""
     return dispatch.differentiable(Problem.checked(q, k, v, bias, keep, seed, options))

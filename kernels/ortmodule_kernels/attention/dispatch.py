@@ -6,21 +6,40 @@ import math
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..choice import Candidate, Choice, bucket
-from . import cpp, efficient, flash, reference
+from . import additive, cpp, efficient, flash, libraries, reference
 from .problem import Gradients, Problem
 
-BACK_ENDS = {"cpp": cpp, "flash": flash, "efficient": efficient}
-_TRIAL_LIMITS = {True: (2, 2, 256), False: (8, 32, 2048)}  # batch, key heads and length, on the CPU and off it
+
+class BackEnd(Protocol):
+    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool
+    ) -> Gradients: ...
+
+
+# The earlier wins a tie. So eager's kernels lead, except where their mask would have to be prepared.
+BACK_ENDS: dict[str, Any] = {
+    "cpp": cpp,
+    "cudnn": libraries.Cudnn(masked=False),
+    "aten_flash": libraries.Flash(),
+    "flash": flash.Flash(0),
+    "flash_other_tiles": flash.Flash(1),
+    "cudnn_masked": libraries.Cudnn(masked=True),
+    "efficient": efficient.Efficient(),
+}
+_CPU_TRIAL = 2, 2, 256  # batch, key heads and length
+_GPU_TRIAL_LENGTH = 2048
+_GPU_TRIAL_ELEMENTS = 1 << 23  # of q, and of a mask: enough to fill a GPU, in a small part of its memory
 
 # What to do with a back end. One choice serves forward and backward, and its trial runs both.
-Step = Callable[[ModuleType, Problem], Any]
+Step = Callable[[BackEnd, Problem], Any]
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -33,6 +52,13 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bia
     )
 
 
+def needs_host_seed(device: torch.device, use_flash: bool | None, use_efficient: bool | None) -> bool:
+    """Whether dropout on this device falls to ATen's kernel, which cannot read a seed from the device."""
+    if device.type != "cuda" or use_efficient is False:
+        return False
+    return use_flash is False or (bool(use_efficient) and not use_flash) or flash.device_refusal(device) is not None
+
+
 def differentiable(problem: Problem) -> Tensor:
     own_mask = problem.options.dropout and _settled(problem, False) == "efficient"
     with _without_autocast(problem):
@@ -40,6 +66,9 @@ def differentiable(problem: Problem) -> Tensor:
 
 
 def _run(problem: Problem, bias_needs_grad: bool, step: Step) -> Any:
+    is_frozen = problem.options.dropout and problem.q.is_cuda and isinstance(problem.seed, int)
+    if is_frozen and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("attention: with its seed on the host, a CUDA graph would repeat one dropout mask")
     name = _settled(problem, bias_needs_grad)
     with _without_autocast(problem):
         return (_measured if name is None else _always(name))(problem, bias_needs_grad, step)
@@ -66,32 +95,55 @@ def _settled(problem: Problem, bias_needs_grad: bool) -> str | None:
         return "aten"
     # ATen's kernel draws a mask of its own. It never competes under dropout, but stands in where flash cannot run.
     if options.dropout and problem.q.is_cuda and options.use_efficient is None:
-        no_flash = options.use_flash is False or flash.refusal(problem, False)
-        return "efficient" if no_flash and efficient.refusal(problem, False) is None else None
+        no_flash = options.use_flash is False or BACK_ENDS["flash"].refusal(problem, False)
+        return "efficient" if no_flash and BACK_ENDS["efficient"].refusal(problem, False) is None else None
     return None
 
 
 def _refusal(name: str, problem: Problem, bias_needs_grad: bool, step: Step) -> str | None:
-    options = problem.options
-    if name == "flash" and (options.use_flash is False or problem.q.is_cpu):
+    options, back_end = problem.options, BACK_ENDS[name]
+    if isinstance(back_end, flash.Flash) and (options.use_flash is False or problem.q.is_cpu):
         return "it is ruled out, or would only be interpreted"
-    if name == "efficient" and (options.use_efficient is False or options.dropout):
+    if isinstance(back_end, additive.Library) and (options.use_efficient is False or options.dropout):
         return "it is ruled out, or would draw another dropout mask"
-    return BACK_ENDS[name].refusal(problem, bias_needs_grad)
+    return back_end.refusal(problem, bias_needs_grad)
 
 
 def _size_class(problem: Problem, bias_needs_grad: bool, step: Step) -> Hashable:
-    q, k, v, bias, keep, _, options = problem
-    longest = _TRIAL_LIMITS[q.is_cpu][2]
+    q, k, v, bias, keep, _, options, has_wide_bias = problem
+    longest = _CPU_TRIAL[2] if q.is_cpu else _GPU_TRIAL_LENGTH
     sizes = bucket(min(q.shape[2], longest)), bucket(min(k.shape[2], longest)), q.shape[3], v.shape[3]
     masks = bias is None, keep is None, options.causal, options.window is None, options.fill
     variant = bias_needs_grad, options.dropout > 0, options.softcap is None, options.use_efficient, options.use_flash
-    return str(q.device), q.dtype, sizes, masks, variant
+    if q.is_cpu:
+        return q.dtype, sizes, masks, variant
+    # Only those who accept the first problem of a class compete for it.
+    willing = has_wide_bias, q.shape[2] == k.shape[2], libraries.switches()
+    load = bucket(min(q.numel(), _GPU_TRIAL_ELEMENTS)), q.shape[1] // k.shape[1]
+    return str(q.device), q.dtype, sizes, masks, variant, willing, load
+
+
+def _corner(problem: Problem) -> tuple[int, int, int]:
+    """The batch, key heads and length of a trial."""
+    q, k, v = problem[:3]
+    if q.is_cpu:
+        return _CPU_TRIAL
+    queries, keys = (min(x.shape[2], _GPU_TRIAL_LENGTH) for x in (q, k))
+    group = q.shape[1] // k.shape[1]
+    per_key_head = max(group * queries, keys) * max(q.shape[3], v.shape[3])
+    per_sequence = 1
+    for mask in problem.bias, problem.keep:
+        if mask is not None and min(mask.shape[2:]) > 1:
+            if mask.shape[1] > 1:
+                per_key_head = max(per_key_head, group * queries * keys)
+            per_sequence = queries * keys if mask.shape[0] > 1 else per_sequence
+    key_heads = min(k.shape[1], max(1, _GPU_TRIAL_ELEMENTS // per_key_head))
+    return max(1, _GPU_TRIAL_ELEMENTS // max(key_heads * per_key_head, per_sequence)), key_heads, _GPU_TRIAL_LENGTH
 
 
 def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[Problem, bool, Step], dict[str, Any]]:
     """A corner of the problem with its masks, but random values: real ones may hide a fault or magnify rounding."""
-    batch, key_heads, length = _TRIAL_LIMITS[problem.q.is_cpu]
+    batch, key_heads, length = _corner(problem)
     heads = key_heads * problem.q.shape[1] // problem.k.shape[1]
     generator = torch.Generator(problem.q.device).manual_seed(0)
 
@@ -109,7 +161,7 @@ def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[P
     options = dataclasses.replace(problem.options, scale=None, nan_rows=False, dropout=dropout)
     grad_out = noise(q[..., :1].expand(-1, -1, -1, v.shape[3]))
 
-    def both_ways(back_end: ModuleType, problem: Problem) -> tuple[Tensor, Tensor]:
+    def both_ways(back_end: BackEnd, problem: Problem) -> tuple[Tensor, Tensor]:
         out, stats = back_end.forward(problem)
         *gradients, dbias = back_end.backward(problem, grad_out, out, stats, bias_needs_grad)
         if dbias is not None and bias is not None:
@@ -117,7 +169,7 @@ def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[P
         # Compared as one, since a single gradient can cancel to nothing but rounding errors.
         return out, torch.cat([gradient.flatten() for gradient in gradients])
 
-    return (Problem(q, k, v, bias, keep, problem.seed, options), bias_needs_grad, both_ways), {}
+    return (problem._replace(q=q, k=k, v=v, bias=bias, keep=keep, options=options), bias_needs_grad, both_ways), {}
 
 
 def _first_keys(mask: Tensor) -> Tensor:
@@ -125,7 +177,7 @@ def _first_keys(mask: Tensor) -> Tensor:
     return torch.arange(mask.shape[3], device=mask.device) < 4
 
 
-def _take_step(back_end: ModuleType, problem: Problem, bias_needs_grad: bool, step: Step) -> Any:
+def _take_step(back_end: BackEnd, problem: Problem, bias_needs_grad: bool, step: Step) -> Any:
     return step(back_end, problem)
 
 

@@ -5,101 +5,157 @@ import functools
 import importlib.util
 import math
 import os
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import rng
-from .problem import Gradients, Problem, empty_heads, empty_stats
+from .. import generated, rng
+from .flash_tiles import Tiles, alternatives
+from .problem import Gradients, Problem, capability, empty_heads, empty_stats
 
 LARGEST_HEAD = 256
+_LARGEST_STRIDE = 1 << 22  # offsets within a tile have 32 bits
 
-# Bytes in a padded head -> (rows that a program owns, rows of each tile that it visits, warps, pipeline stages).
-# Chosen from the compiler's reports, to fit shared memory and spill few registers; not tuned on a device.
-_Tiles = dict[int, tuple[int, int, int, int]]
-_FORWARD_TILES: _Tiles = {128: (128, 64, 8, 2), 256: (64, 32, 4, 2), 512: (32, 32, 8, 1), 1024: (16, 16, 8, 1)}
-_BACKWARD_TILES: _Tiles = {128: (64, 32, 4, 2), 256: (32, 32, 4, 1), 512: (32, 16, 8, 1), 1024: (16, 16, 8, 1)}
+_fitting: dict[Hashable, Tiles] = {}  # what stands in for tiles that needed too much shared memory
 
 
-def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
-    q, bias = problem.q, problem.bias
-    if not _triton_is_installed():
-        return "triton is not installed"
-    if not (q.is_cuda or (q.is_cpu and _interpreting())):
+class Flash:
+    """The back end, with one of the `alternatives` for its tiles."""
+
+    def __init__(self, alternative: int = 0) -> None:
+        self.alternative = alternative
+
+    def refusal(self, problem: Problem, bias_needs_grad: bool) -> str | None:
+        q, bias = problem.q, problem.bias
+        if reason := device_refusal(q.device):
+            return reason
+        if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return f"it does not compute in {q.dtype}"
+        if max(q.shape[3], problem.v.shape[3]) > LARGEST_HEAD:
+            return f"its heads hold at most {LARGEST_HEAD} values"
+        if max(q.shape[1] * LARGEST_HEAD, problem.k.shape[2]) > _LARGEST_STRIDE:
+            return "it has too many heads or keys"
+        if self.alternative and self.alternative >= len(_alternatives(problem)):
+            return "there are no other tiles to try"
+        shared_bias = bias_needs_grad and bias is not None and bias.shape != problem.scores_shape
+        if shared_bias and q.is_cuda and torch.are_deterministic_algorithms_enabled():
+            return "it sums the gradient of a broadcast bias in no fixed order"
+        return None
+
+    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        q, (tiles, _) = problem.q, _alternatives(problem)[self.alternative]
+        out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
+        with _on(q.device):
+            (spans,) = _find_spans(problem, tiles, sides=1)
+            _launch("forward", problem, q, tiles, spans, _view(out), stats, problem.empty_row_log_sum)
+        return out, stats
+
+    def backward(
+        self, problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool
+    ) -> Gradients:
+        (q, k, v, bias), (_, tiles) = problem[:4], _alternatives(problem)[self.alternative]
+        dq, dk, dv = (empty_heads(x.shape, q.dtype, q.device) for x in (q, k, v))
+        dbias = stats.new_zeros(bias.shape) if bias_needs_grad and bias is not None else None
+        drowned = stats.new_empty((*q.shape[:2], -(-q.shape[2] // tiles.block)), dtype=torch.int32)
+        shared = _view(grad_out), stats.contiguous(), stats.new_empty(q.shape[:3]), drowned
+        with _on(q.device):
+            of_queries, of_keys = _find_spans(problem, tiles, sides=2)
+            _launch("backward_queries", problem, q, tiles, of_queries, *shared, _view(out), _view(dq), _view(dbias))
+            _launch("backward_keys", problem, k, tiles, of_keys, *shared, _view(dk), _view(dv))
+        return dq, dk, dv, dbias
+
+
+def device_refusal(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        if torch.version.hip is None and capability(device) < (8, 0):
+            return "it needs compute capability 8.0"
+        return None if _launches_on_gpus() else "triton is not installed, or cannot launch"
+    if not (device.type == "cpu" and _interpreting()):
         return "it needs a GPU, or TRITON_INTERPRET=1"
-    if q.is_cuda and torch.version.hip is None and _capability(q.device) < (8, 0):
-        return "it needs compute capability 8.0"
-    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return f"it does not compute in {q.dtype}"
-    if max(q.shape[3], problem.v.shape[3]) > LARGEST_HEAD:
-        return f"its heads hold at most {LARGEST_HEAD} values"
-    shared_bias = bias_needs_grad and bias is not None and bias.shape != problem.scores_shape
-    if shared_bias and q.is_cuda and torch.are_deterministic_algorithms_enabled():
-        return "it sums the gradient of a broadcast bias in no fixed order"
-    return None
+    return None if importlib.util.find_spec("triton") else "triton is not installed"
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q = problem.q
-    out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
-    _launch("forward", problem, q, _FORWARD_TILES, _view(out), stats, problem.empty_row_log_sum)
-    return out, stats
+def _alternatives(problem: Problem) -> list[tuple[Tiles, Tiles]]:
+    q, v = problem.q, problem.v
+    return alternatives(q.device, q.dtype, _padded(max(q.shape[3], v.shape[3])))
 
 
-def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
-    q, k, v, bias = problem[:4]
-    dq, dk, dv = (empty_heads(x.shape, q.dtype, q.device) for x in (q, k, v))
-    dbias = stats.new_zeros(bias.shape) if bias_needs_grad and bias is not None else None
-    delta, drowned_heads = stats.new_empty(q.shape[:3]), stats.new_zeros(q.shape[:2], dtype=torch.int32)
-    shared = _view(grad_out), stats.contiguous(), delta, drowned_heads
-    _launch("backward_queries", problem, q, _BACKWARD_TILES, *shared, _view(out), _view(dq), _view(dbias))
-    _launch("backward_keys", problem, k, _BACKWARD_TILES, *shared, _view(dk), _view(dv))
-    return dq, dk, dv, dbias
+def _find_spans(problem: Problem, tiles: Tiles, sides: int) -> list[Any]:
+    """What `keep` leaves open to each block of queries, and then of keys. Heads that share a mask share its spans."""
+    from . import flash_kernels
+
+    keep, (_, _, queries, keys) = problem.keep, problem.scores_shape
+    if keep is None:
+        return [None] * sides
+    batch, heads = keep.shape[:2]
+    blocks = [-(-length // tiles.block) for length in (queries, keys)]
+    spans = [keep.new_empty((batch, heads, count, 4), dtype=torch.int32) for count in blocks[:sides]]
+    flash_kernels.find_spans[(batch * heads * sum(blocks[:sides]),)](
+        _view(keep.view(torch.uint8)), *[*spans, None][:2], heads, queries, keys, BLOCK=tiles.block, num_warps=8
+    )
+    return [_view(x) for x in spans]
 
 
-def _launch(name: str, problem: Problem, owned: Tensor, tiles: _Tiles, *rest: Any) -> None:
+def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any) -> None:
     """One program for each block of rows in each head of `owned`."""
-    import triton.language as tl
+    from triton.runtime.errors import OutOfResources
 
     from . import flash_kernels
 
-    q, k, v, bias, keep, seed, options = problem
-    key_size, value_size = (max(16, 1 << (x.shape[3] - 1).bit_length()) for x in (q, v))
-    block, tile, warps, stages = tiles[max(128, max(key_size, value_size) * q.element_size())]
-    operand = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[q.dtype]
-    if _interpreting():  # it multiplies neither bfloat16 nor split floats
-        operand, precision = tl.float32 if q.dtype == torch.bfloat16 else operand, "ieee"
-    else:
-        precision = "bf16x6" if q.dtype == torch.float32 else "ieee"  # float32's accuracy, on tensor cores
+    q, k, v, bias, keep, seed, options, _ = problem
+    # Neither the interpreter's bfloat16 products nor its split floats work. Split, float32 runs on tensor cores.
+    widens, splits = _interpreting(), q.dtype == torch.float32 and not _interpreting()
     batch, heads, length, _ = owned.shape
-    with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
-        getattr(flash_kernels, name)[(batch * heads * -(-length // block),)](
-            *map(_view, (q, k, v, bias, keep if keep is None else keep.view(torch.uint8))),
-            *rest,
-            sizes=(q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
-            reach=problem.reach if options.causal or options.window is not None else None,
-            scale=float(problem.scale),
-            softcap=options.softcap and float(options.softcap),
-            fill=float(options.fill),
-            floor=options.fill + 128.0 if problem.hides_keys else -math.inf,
-            seed=seed if options.dropout else None,
-            threshold=rng.drop_threshold(options.dropout),
-            gain=problem.gain,
-            BLOCK=block,
-            TILE=tile,
-            KEY_SIZE=key_size,
-            VALUE_SIZE=value_size,
-            OPERAND=operand,
-            PRECISION=precision,
-            num_warps=warps,
-            num_stages=stages,
-        )
+    kind = name, tiles, q.device, q.dtype, q.shape[3], v.shape[3], bias is None or bias.dtype, keep is None
+    tiles = _fitting.get(kind, tiles)
+    while True:
+        try:
+            getattr(flash_kernels, name)[(batch * heads * -(-length // tiles.block),)](
+                *map(_view, (q, k, v, bias, keep if keep is None else keep.view(torch.uint8))),
+                *rest,
+                sizes=(q.shape[1], k.shape[1], q.shape[2], k.shape[2]),
+                reach=problem.reach if options.causal or options.window is not None else None,
+                scale=float(problem.scale),
+                softcap=options.softcap and float(options.softcap),
+                fill=float(options.fill) if problem.hides_keys and options.fill > -math.inf else None,
+                seed=seed if options.dropout else None,
+                threshold=rng.drop_threshold(options.dropout),
+                gain=problem.gain,
+                BLOCK=tiles.block,
+                TILE=tiles.tile,
+                D=q.shape[3],
+                E=v.shape[3],
+                PADDED_D=_padded(q.shape[3]),
+                PADDED_E=_padded(v.shape[3]),
+                PRECISION="bf16x6" if splits else "widened" if widens and q.dtype == torch.bfloat16 else "ieee",
+                num_warps=tiles.warps,
+                num_stages=tiles.stages,
+            )
+            return
+        except OutOfResources:  # masks are prefetched too, and GPUs of one architecture differ in their shared memory
+            if (leaner := tiles.leaner()) is None:
+                raise
+            tiles = _fitting[kind] = leaner
 
 
 def _view(x: Tensor | None) -> tuple[Any, ...] | None:
     """A tensor and its strides, which are 0 where it is broadcast."""
-    return x if x is None else (x, *(stride * (size > 1) for size, stride in zip(x.shape, x.stride())))
+    if x is None:
+        return None
+    strides = [stride * (size > 1) for size, stride in zip(x.shape, x.stride())]
+    if max(strides[2:]) > _LARGEST_STRIDE:
+        return _view(x.contiguous())  # `refusal` sees to it that this helps, and that results need none
+    return x, *strides
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _interpreting() -> bool:
@@ -107,8 +163,5 @@ def _interpreting() -> bool:
 
 
 @functools.cache
-def _triton_is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-_capability = functools.cache(torch.cuda.get_device_capability)
+def _launches_on_gpus() -> bool:
+    return generated.can_compile("cuda")

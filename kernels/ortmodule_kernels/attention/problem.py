@@ -11,6 +11,7 @@ The dropout mask is that of `rng.py` over the [B, H, M, N] weights.
 rounds log(N) away, and the weights of a fully masked row come out as 1, not 1/N.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from torch import Tensor
 from .. import buffers
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+Seed = int | Tensor
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,13 @@ class Problem(NamedTuple):
     v: Tensor
     bias: Tensor | None
     keep: Tensor | None
-    seed: int
+    seed: Seed
     options: Options
+    has_wide_bias: bool = False  # the caller's has digits that the dtype of q has not
 
     @classmethod
     def checked(
-        cls, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: int, options: Options
+        cls, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: Seed, options: Options
     ) -> "Problem":
         if not (q.dim() == k.dim() == v.dim() == 4 and _heads_agree(q.shape, k.shape, v.shape)):
             shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
@@ -72,12 +75,17 @@ class Problem(NamedTuple):
             raise TypeError(f"attention: keep must be boolean, got {keep.dtype}")
         if any(x is not None and x.device != q.device for x in (k, v, bias, keep)):
             raise ValueError("attention: all tensors must be on one device")
+        if isinstance(seed, Tensor):
+            if (seed.shape, seed.dtype, seed.device) != ((), torch.int64, q.device):
+                raise ValueError("attention: a seed must be an integer, or an int64 scalar on the device of q")
+            seed = int(seed) if seed.is_cpu else seed
         scores = (*q.shape[:3], k.shape[2])
+        has_wide_bias = bias is not None and torch.promote_types(bias.dtype, q.dtype) != q.dtype
         bias, keep = _as_mask("bias", bias, scores), _as_mask("keep", keep, scores)
         may_deepen = options.nan_rows and q.dtype.itemsize == 2 and options.fill < -1e30
         if bias is not None and bias.dtype == q.dtype and may_deepen:
             bias = _deepened(bias)
-        return cls(q, k, v, bias, keep if keep is None else compact(keep), seed, options)
+        return cls(q, k, v, bias, keep if keep is None else compact(keep), seed, options, has_wide_bias)
 
     def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
         q = self.q
@@ -107,6 +115,11 @@ class Problem(NamedTuple):
     @property
     def hides_keys(self) -> bool:
         return self.keep is not None or self.options.causal or self.options.window is not None
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether a kernel that knows only causality must be given a tensor."""
+        return self.bias is not None or self.keep is not None or self.options.window is not None
 
     @property
     def gain(self) -> float:
@@ -140,6 +153,12 @@ def _deepened(bias: Tensor) -> Tensor:
     wide = (bias if bias.requires_grad else compact(bias)).float()
     drowning = wide <= -32 / torch.finfo(bias.dtype).eps
     return (wide + wide.detach().clamp(min=-1e20).where(drowning, 0) * 2**20).expand_as(bias)
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Of an NVIDIA GPU."""
+    return torch.cuda.get_device_capability(device)
 
 
 def compact(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import rng
 from .problem import Gradients, Problem, empty_heads
 
-SCORES_PER_BLOCK = {"cpu": 2**19, "cuda": 2**25}
+SCORES_PER_BLOCK = {"cpu": 2**19, "cuda": 2**23}
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

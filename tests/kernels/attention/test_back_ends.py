@@ -7,12 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortmodule_kernels.attention import Options, cpp, efficient, flash, flash_kernels, reference  # noqa: F401
+from ortmodule_kernels.attention import Options, cpp, flash_kernels, reference  # noqa: F401
+from ortmodule_kernels.attention.dispatch import BACK_ENDS
 from ortmodule_kernels.attention.problem import Problem
 from triton_targets import interpreting
 
 from .cases import CASES, LOWEST, Case, check
 
+efficient, flash = BACK_ENDS["efficient"], BACK_ENDS["flash"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 # NumPy, under Triton's interpreter, remarks on the infinities and NaNs that the cases ask for.
