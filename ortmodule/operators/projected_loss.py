@@ -118,7 +118,7 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         operands, own = Operands(*inputs), options
         if loan is not None and loan.was_edited():
             operands, own = operands._replace(logits=None), dataclasses.replace(options, has_logits=False)
-            _, rows, statistics = cross_entropy.forward(operands, own)
+            *_, statistics = cross_entropy.forward(operands, own, rows=rows)
         rows, statistics = cross_entropy.rows_with_gradients(dloss, rows, statistics, own)
         if _LOGITS in of:
             return cross_entropy.logits_gradient(dloss, rows, statistics, operands, own, inputs[_LOGITS].dtype)

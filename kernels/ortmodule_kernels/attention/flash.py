@@ -59,10 +59,11 @@ class Flash:
         dq, dk, dv = (empty_heads(x.shape, q.dtype, q.device) for x in (q, k, v))
         dbias = stats.new_zeros(bias.shape) if bias_needs_grad and bias is not None else None
         drowned = stats.new_empty((*q.shape[:2], -(-q.shape[2] // tiles.block)), dtype=torch.int32)
-        shared = _view(grad_out), stats.contiguous(), stats.new_empty(q.shape[:3]), drowned
+        shared = _view(grad_out), stats.new_empty((*q.shape[:2], 3, q.shape[2])), drowned
+        for_queries = stats.contiguous(), _view(out), _view(dq), _view(dbias)
         with _on(q.device):
             of_queries, of_keys = _find_spans(problem, tiles, sides=2)
-            _launch("backward_queries", problem, q, tiles, of_queries, *shared, _view(out), _view(dq), _view(dbias))
+            _launch("backward_queries", problem, q, tiles, of_queries, *shared, *for_queries)
             _launch("backward_keys", problem, k, tiles, of_keys, *shared, _view(dk), _view(dv))
         return dq, dk, dv, dbias
 
@@ -79,7 +80,7 @@ def device_refusal(device: torch.device) -> str | None:
 
 def _alternatives(problem: Problem) -> list[tuple[Tiles, Tiles]]:
     q, v = problem.q, problem.v
-    return alternatives(q.device, q.dtype, _padded(max(q.shape[3], v.shape[3])))
+    return alternatives(q.device, q.dtype, _padded(max(q.shape[3], v.shape[3])), problem.options.dropout > 0)
 
 
 def _find_spans(problem: Problem, tiles: Tiles, sides: int) -> list[Any]:
@@ -100,13 +101,17 @@ def _find_spans(problem: Problem, tiles: Tiles, sides: int) -> list[Any]:
 
 def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any) -> None:
     """One program for each block of rows in each head of `owned`."""
+    import triton.language as tl
     from triton.runtime.errors import OutOfResources
 
     from . import flash_kernels
 
     q, k, v, bias, keep, seed, options, _ = problem
-    # Neither the interpreter's bfloat16 products nor its split floats work. Split, float32 runs on tensor cores.
-    widens, splits = _interpreting(), q.dtype == torch.float32 and not _interpreting()
+    fill = float(options.fill) if problem.hides_keys and options.fill > -math.inf else None
+    if _interpreting():  # it multiplies neither bfloat16 nor split floats
+        precision = "widened" if q.dtype == torch.bfloat16 else "ieee"
+    else:
+        precision = "bf16x6" if q.dtype == torch.float32 else "ieee"  # float32's accuracy, on tensor cores
     batch, heads, length, _ = owned.shape
     kind = name, tiles, q.device, q.dtype, q.shape[3], v.shape[3], bias is None or bias.dtype, keep is None
     tiles = _fitting.get(kind, tiles)
@@ -119,7 +124,7 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any
                 reach=problem.reach if options.causal or options.window is not None else None,
                 scale=float(problem.scale),
                 softcap=options.softcap and float(options.softcap),
-                fill=float(options.fill) if problem.hides_keys and options.fill > -math.inf else None,
+                fill=fill,
                 seed=seed if options.dropout else None,
                 threshold=rng.drop_threshold(options.dropout),
                 gain=problem.gain,
@@ -129,7 +134,9 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any
                 E=v.shape[3],
                 PADDED_D=_padded(q.shape[3]),
                 PADDED_E=_padded(v.shape[3]),
-                PRECISION="bf16x6" if splits else "widened" if widens and q.dtype == torch.bfloat16 else "ieee",
+                PRECISION=precision,
+                BASE_2=bias is None and fill is None and options.softcap is None,
+                INDEX=tl.int64 if options.dropout and math.prod(problem.scores_shape) > 1 << 32 else tl.uint32,
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
             )

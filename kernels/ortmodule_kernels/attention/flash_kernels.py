@@ -7,6 +7,8 @@ A block's "span" is four tile numbers, `begin <= open_begin <= open_end <= end`.
 skipped. Those in its middle are "open": every score is seen, so they run without masks or bounds. Those on its two
 edges run in a second loop. Skipping is exact unless a row is "drowned": it has no score well above a finite `fill`, so
 that its filled scores carry weight. Such rows visit every tile.
+
+With BASE_2, scores are kept as powers of two, which saves a multiplication for each. A huge bias or fill forbids that.
 """
 
 # mypy: allow-untyped-defs
@@ -132,12 +134,12 @@ def _hidden(x, seen, otherwise):
 
 @triton.jit
 def _scores(products, bias, keep, b, h, first_i, first_j, di, dj, M, N, reach, scale, softcap, fill,
-            AT_EDGE: tl.constexpr):
+            BASE_2: tl.constexpr, AT_EDGE: tl.constexpr):
     """The scores, where they are seen, and their derivative with respect to the scaled products.
 
     Queries are `first_i + di` and keys `first_j + dj`. One is a column and the other a row, either way round.
     """
-    scores, slope = products * scale, 1.0
+    scores, slope = products * (scale * LOG2E if BASE_2 else scale), 1.0
     if softcap is not None:
         squashed = 2 * tl.sigmoid(scores * (2 / softcap)) - 1
         scores, slope = squashed * softcap, 1 - squashed * squashed
@@ -159,17 +161,25 @@ def _scores(products, bias, keep, b, h, first_i, first_j, di, dj, M, N, reach, s
 
 
 @triton.jit
-def _dropped(weights, row, j, N, seed, threshold, gain):
+def _weights(scores, shift, log2_sum, BASE_2: tl.constexpr):
+    """With BASE_2, the shift is part of the sum."""
+    return tl.exp2((scores if BASE_2 else (scores - shift) * LOG2E) - log2_sum)
+
+
+@triton.jit
+def _dropped(weights, first_draw, i, j, N, seed, threshold, gain):
+    """`first_draw` is the index of the head's first weight, in as few bits as will do."""
     if seed is not None:
-        weights *= tl.where(keep_mask(seed, row * N + j, threshold), gain, 0.0)
+        index = first_draw + i.to(first_draw.dtype) * tl.cast(N, first_draw.dtype) + j.to(first_draw.dtype)
+        weights *= tl.where(keep_mask(seed, index, threshold), gain, 0.0)
     return weights
 
 
 @triton.jit
-def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first, row, begin, gap, gap_end, end,
+def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, begin, gap, gap_end, end,
                    M, N, reach, scale, softcap, fill, seed, threshold, gain,
                    TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr,
-                   AT_EDGE: tl.constexpr):
+                   BASE_2: tl.constexpr, AT_EDGE: tl.constexpr):
     """Takes in the tiles from `begin` to `end`, but for those from `gap` to `gap_end`."""
     di, dj = tl.arange(0, queries.shape[0])[:, None], tl.arange(0, TILE)[None, :]
     for tile in range(begin, end - (gap_end - gap)):
@@ -177,12 +187,13 @@ def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first
         keys = _load_rows(k, b, g, start, N, TILE, D, queries.shape[1], AT_EDGE)
         products = _dot(queries, tl.trans(keys), None, PRECISION)
         scores = _scores(products, bias, keep, b, h, first, start, di, dj, M, N, reach, scale, softcap, fill,
-                         AT_EDGE)[0]
+                         BASE_2, AT_EDGE)[0]
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-        decay, weights = tl.exp2((top - shift) * LOG2E), tl.exp2((scores - shift[:, None]) * LOG2E)
+        unit = 1.0 if BASE_2 else LOG2E
+        decay, weights = tl.exp2((top - shift) * unit), tl.exp2((scores - shift[:, None]) * unit)
         top, total = new_top, total * decay + tl.sum(weights, 1)
-        weights = _dropped(weights, row[:, None], start + dj, N, seed, threshold, gain)
+        weights = _dropped(weights, draw, first + di, start + dj, N, seed, threshold, gain)
         values = _load_rows(v, b, g, start, N, TILE, E, result.shape[1], AT_EDGE)
         result = _dot(weights, values, result * decay[:, None], PRECISION)
     return top, total, result
@@ -192,25 +203,26 @@ def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first
 def forward(q, k, v, bias, keep, spans, out, stats, empty_row_log_sum,
             sizes, reach, scale, softcap, fill, seed, threshold, gain,
             BLOCK: tl.constexpr, TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
-            PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr):
+            PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr,
+            BASE_2: tl.constexpr, INDEX: tl.constexpr):
     H, G, M, N = sizes
     if seed is not None:
         seed = tl.load(seed) if seed.dtype.is_ptr() else seed
     b, h, block = _position(H, M, BLOCK, True)
     g, first = h // (H // G), block * BLOCK
     i = first + tl.arange(0, BLOCK)
-    row = (b * H + h) * M + i
+    row, draw = (b * H + h) * M + i, ((b * H + h) * M * N).to(INDEX)
     queries = _load_rows(q, b, h, first, M, BLOCK, D, PADDED_D, True)
     top, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     result = tl.zeros((BLOCK, PADDED_E), tl.float32)
     begin, gap, gap_end, end = _span(spans, b, h, block, N, reach, False, BLOCK, TILE)
     top, total, result = _forward_tiles(
-        top, total, result, queries, k, v, bias, keep, b, h, g, first, row, gap, 0, 0, gap_end,
-        M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, False)
+        top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, gap, 0, 0, gap_end,
+        M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, False)
     for _ in range(1 if fill is None else 2):  # the edges, and then for drowned rows all that is left
         top, total, result = _forward_tiles(
-            top, total, result, queries, k, v, bias, keep, b, h, g, first, row, begin, gap, gap_end, end,
-            M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, True)
+            top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, begin, gap, gap_end, end,
+            M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, True)
         if fill is not None:
             drowned = tl.max(((i < M) & (top <= fill + CLEAR_OF_FILL)).to(tl.int32)) > 0
             gap, gap_end = begin, end
@@ -218,14 +230,15 @@ def forward(q, k, v, bias, keep, spans, out, stats, empty_row_log_sum,
     empty = total == 0
     total = tl.where(empty, empty_row_log_sum, total)
     _store_rows(out, b, h, first, M, E, result * (1 / total)[:, None])
-    tl.store(stats + 2 * row, tl.where(empty, 0.0, top), i < M)
+    tl.store(stats + 2 * row, tl.where(empty, 0.0, top / LOG2E if BASE_2 else top), i < M)
     tl.store(stats + 2 * row + 1, tl.log(total), i < M)
 
 
 @triton.jit
-def _query_tiles(result, queries, grads, shift, log_sum, delta, k, v, bias, keep, dbias, b, h, g, first, row,
+def _query_tiles(result, queries, grads, shift, log2_sum, delta, k, v, bias, keep, dbias, b, h, g, first, draw,
                  begin, gap, gap_end, end, M, N, reach, scale, softcap, fill, seed, threshold, gain,
-                 TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr, AT_EDGE: tl.constexpr):
+                 TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr,
+                 BASE_2: tl.constexpr, AT_EDGE: tl.constexpr):
     di, dj = tl.arange(0, queries.shape[0])[:, None], tl.arange(0, TILE)[None, :]
     for tile in range(begin, end - (gap_end - gap)):
         start = (tl.where(tile < gap, tile, tile + gap_end - gap) if AT_EDGE else tile) * TILE
@@ -233,10 +246,11 @@ def _query_tiles(result, queries, grads, shift, log_sum, delta, k, v, bias, keep
         values = _load_rows(v, b, g, start, N, TILE, E, grads.shape[1], AT_EDGE)
         products = _dot(queries, tl.trans(keys), None, PRECISION)
         scores, seen, slope = _scores(products, bias, keep, b, h, first, start, di, dj, M, N, reach, scale, softcap,
-                                      fill, AT_EDGE)
-        weights = tl.exp2((scores - shift[:, None]) * LOG2E - (log_sum * LOG2E)[:, None])
+                                      fill, BASE_2, AT_EDGE)
+        weights = _weights(scores, shift[:, None], log2_sum[:, None], BASE_2)
         dweights = _dot(grads, tl.trans(values), None, PRECISION)
-        dscores = weights * (_dropped(dweights, row[:, None], start + dj, N, seed, threshold, gain) - delta[:, None])
+        dweights = _dropped(dweights, draw, first + di, start + dj, N, seed, threshold, gain)
+        dscores = weights * (dweights - delta[:, None])
         if AT_EDGE:
             dscores = _hidden(dscores, seen, 0.0)
         if dbias is not None:
@@ -247,58 +261,61 @@ def _query_tiles(result, queries, grads, shift, log_sum, delta, k, v, bias, keep
 
 
 @triton.jit(do_not_specialize=["seed", "threshold"])
-def backward_queries(q, k, v, bias, keep, spans, grad, stats, deltas, drowned_blocks, out, dq, dbias,
+def backward_queries(q, k, v, bias, keep, spans, grad, notes, drowned_blocks, stats, out, dq, dbias,
                      sizes, reach, scale, softcap, fill, seed, threshold, gain,
                      BLOCK: tl.constexpr, TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
-                     PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr):
-    """Writes dq and dbias, and `deltas` and `drowned_blocks` for `backward_keys`."""
+                     PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr,
+                     BASE_2: tl.constexpr, INDEX: tl.constexpr):
+    """Writes dq and dbias, and for `backward_keys` the `drowned_blocks` and three rows of `notes` on each head."""
     H, G, M, N = sizes
     if seed is not None:
         seed = tl.load(seed) if seed.dtype.is_ptr() else seed
     b, h, block = _position(H, M, BLOCK, True)
     g, first = h // (H // G), block * BLOCK
     i = first + tl.arange(0, BLOCK)
-    row = (b * H + h) * M + i
+    row, draw = (b * H + h) * M + i, ((b * H + h) * M * N).to(INDEX)
     queries = _load_rows(q, b, h, first, M, BLOCK, D, PADDED_D, True)
     grads = _load_rows(grad, b, h, first, M, BLOCK, E, PADDED_E, True)
     delta = tl.sum(grads.to(tl.float32) * _load_rows(out, b, h, first, M, BLOCK, E, PADDED_E, True).to(tl.float32), 1)
-    tl.store(deltas + row, delta, i < M)
     shift, log_sum = tl.load(stats + 2 * row, i < M, 0), tl.load(stats + 2 * row + 1, i < M, float("inf"))
+    log2_sum, note = (shift + log_sum if BASE_2 else log_sum) * LOG2E, notes + (b * H + h) * 3 * M + i
+    tl.store(note, delta, i < M)
+    tl.store(note + M, log2_sum, i < M)
+    tl.store(note + 2 * M, shift, i < M)
     afloat = shift + log_sum > (float("-inf") if fill is None else fill + CLEAR_OF_FILL)  # nor is a NaN row
     tl.store(drowned_blocks + (b * H + h) * tl.cdiv(M, BLOCK) + block, 1 - tl.min(afloat.to(tl.int32)))
     result = tl.zeros((BLOCK, PADDED_D), tl.float32)
     begin, gap, gap_end, end = _span(spans, b, h, block, N, reach, False, BLOCK, TILE)
     result = _query_tiles(
-        result, queries, grads, shift, log_sum, delta, k, v, bias, keep, dbias, b, h, g, first, row,
-        gap, 0, 0, gap_end, M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, False)
+        result, queries, grads, shift, log2_sum, delta, k, v, bias, keep, dbias, b, h, g, first, draw,
+        gap, 0, 0, gap_end,
+        M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, False)
     result = _query_tiles(
-        result, queries, grads, shift, log_sum, delta, k, v, bias, keep, dbias, b, h, g, first, row,
-        begin, gap, gap_end, end, M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, True)
+        result, queries, grads, shift, log2_sum, delta, k, v, bias, keep, dbias, b, h, g, first, draw,
+        begin, gap, gap_end, end,
+        M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, True)
     _store_rows(dq, b, h, first, M, D, result * scale)
 
 
 @triton.jit
-def _key_tiles(dkeys, dvalues, keys, values, q, grad, stats, deltas, bias, keep, b, h, first, first_row,
+def _key_tiles(dkeys, dvalues, keys, values, q, grad, notes, bias, keep, b, h, first, draw,
                begin, gap, gap_end, end, M, N, reach, scale, softcap, fill, seed, threshold, gain,
-               TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr, AT_EDGE: tl.constexpr):
+               TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr,
+               BASE_2: tl.constexpr, AT_EDGE: tl.constexpr):
     """Its tiles of scores are transposed: keys down, queries across."""
     di, dj = tl.arange(0, TILE), tl.arange(0, keys.shape[0])[:, None]
     for tile in range(begin, end - (gap_end - gap)):
         start = (tl.where(tile < gap, tile, tile + gap_end - gap) if AT_EDGE else tile) * TILE
         queries = _load_rows(q, b, h, start, M, TILE, D, keys.shape[1], AT_EDGE)
         grads = _load_rows(grad, b, h, start, M, TILE, E, values.shape[1], AT_EDGE)
-        row = first_row + start + di
-        if AT_EDGE:
-            exists = start + di < M
-            shift, log_sum = tl.load(stats + 2 * row, exists, 0), tl.load(stats + 2 * row + 1, exists, 0)
-            delta = tl.load(deltas + row, exists, 0)
-        else:
-            shift, log_sum, delta = tl.load(stats + 2 * row), tl.load(stats + 2 * row + 1), tl.load(deltas + row)
+        note, exists = notes + start + di, start + di < M
+        delta, log2_sum = tl.load(note, exists, 0), tl.load(note + M, exists, 0)
+        shift = tl.load(note + 2 * M, exists, 0)
         products = _dot(keys, tl.trans(queries), None, PRECISION)
         scores, seen, slope = _scores(products, bias, keep, b, h, start, first, di[None, :], dj, M, N, reach, scale,
-                                      softcap, fill, AT_EDGE)
-        weights = tl.exp2((scores - shift[None, :]) * LOG2E - (log_sum * LOG2E)[None, :])
-        dropped = _dropped(weights, row[None, :], first + dj, N, seed, threshold, gain)
+                                      softcap, fill, BASE_2, AT_EDGE)
+        weights = _weights(scores, shift[None, :], log2_sum[None, :], BASE_2)
+        dropped = _dropped(weights, draw, start + di[None, :], first + dj, N, seed, threshold, gain)
         dvalues = _dot(dropped, grads, dvalues, PRECISION)
         dweights = _dot(values, tl.trans(grads), None, PRECISION)
         if seed is None:
@@ -321,10 +338,11 @@ def _any(flags, count):
 
 
 @triton.jit(do_not_specialize=["seed", "threshold"])
-def backward_keys(q, k, v, bias, keep, spans, grad, stats, deltas, drowned_blocks, dk, dv,
+def backward_keys(q, k, v, bias, keep, spans, grad, notes, drowned_blocks, dk, dv,
                   sizes, reach, scale, softcap, fill, seed, threshold, gain,
                   BLOCK: tl.constexpr, TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
-                  PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr):
+                  PADDED_D: tl.constexpr, PADDED_E: tl.constexpr, PRECISION: tl.constexpr,
+                  BASE_2: tl.constexpr, INDEX: tl.constexpr):
     """Writes dk and dv, summed over the heads of a group."""
     H, G, M, N = sizes
     if seed is not None:
@@ -337,13 +355,14 @@ def backward_keys(q, k, v, bias, keep, spans, grad, stats, deltas, drowned_block
     drowned = _any(drowned_blocks + (b * G + g) * (H // G) * query_blocks, H // G * query_blocks)
     for member in range(H // G):
         h = g * (H // G) + member
+        own_notes, draw = notes + (b * H + h) * 3 * M, ((b * H + h) * M * N).to(INDEX)
         begin, gap, gap_end, end = _span(spans, b, h, block, M, reach, True, BLOCK, TILE)
         dkeys, dvalues = _key_tiles(
-            dkeys, dvalues, keys, values, q, grad, stats, deltas, bias, keep, b, h, first, (b * H + h) * M,
-            gap, 0, 0, gap_end, M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, False)
+            dkeys, dvalues, keys, values, q, grad, own_notes, bias, keep, b, h, first, draw, gap, 0, 0, gap_end,
+            M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, False)
         dkeys, dvalues = _key_tiles(
-            dkeys, dvalues, keys, values, q, grad, stats, deltas, bias, keep, b, h, first, (b * H + h) * M,
+            dkeys, dvalues, keys, values, q, grad, own_notes, bias, keep, b, h, first, draw,
             tl.where(drowned, 0, begin), gap, gap_end, tl.where(drowned, tl.cdiv(M, TILE), end),
-            M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, True)
+            M, N, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, True)
     _store_rows(dk, b, g, first, N, D, dkeys * scale)
     _store_rows(dv, b, g, first, N, E, dvalues)

@@ -39,7 +39,7 @@ _HALF_PRECISION: dict[str, _Table] = {
         512: [(Tiles(64, 32, 4, 2), Tiles(32, 16, 8, 1))],
     },
     "sm_90": {
-        128: [(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)), (Tiles(64, 128, 4, 3), Tiles(128, 64, 8, 3))],
+        128: [(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)), (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3))],
         256: [(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)), (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3))],
         512: [(Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2))],
     },
@@ -50,10 +50,13 @@ _HALF_PRECISION: dict[str, _Table] = {
 }
 
 
-def alternatives(device: torch.device, dtype: torch.dtype, padded_head: int) -> list[tuple[Tiles, Tiles]]:
+def alternatives(device: torch.device, dtype: torch.dtype, padded_head: int, drops: bool) -> list[tuple[Tiles, Tiles]]:
     head_bytes = max(128, padded_head * dtype.itemsize)
     table = _HALF_PRECISION[architecture(device)] if dtype.itemsize == 2 else _ANY
-    return table.get(head_bytes) or _ANY[head_bytes]
+    found = table.get(head_bytes) or _ANY[head_bytes]
+    if drops:  # the mask's random bits take registers, of which backward has none to spare
+        return [(forward, backward._replace(tile=min(backward.tile, 32))) for forward, backward in found]
+    return found
 
 
 def architecture(device: torch.device) -> str:

@@ -37,8 +37,8 @@ def triton_kernels(monkeypatch):
 
     made = {}
     monkeypatch.setattr(blocks, "kernel_for", lambda group, _: made.setdefault(group, Kernel(group, gpu.bind)))
-    monkeypatch.setitem(cross_entropy.BLOCK_ELEMENTS, "cpu", 1)
-    monkeypatch.setattr(cross_entropy, "LEAST_CLASSES", 35)
+    monkeypatch.setattr(cross_entropy.problem, "CPU_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(cross_entropy.problem, "LEAST_CLASSES", 35)
     return made
 
 

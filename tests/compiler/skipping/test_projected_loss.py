@@ -19,8 +19,8 @@ CLASSES, WIDTH = 1100, 8
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setitem(cross_entropy.BLOCK_ELEMENTS, "cpu", 1)
-    monkeypatch.setattr(cross_entropy, "LEAST_CLASSES", 300)
+    monkeypatch.setattr(cross_entropy.problem, "CPU_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(cross_entropy.problem, "LEAST_CLASSES", 300)
 
 
 def flat(logits, labels, **options):
