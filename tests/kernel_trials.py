@@ -16,7 +16,7 @@ AVX2, PORTABLE = "haswell", "nehalem"  # the second has the four portable lanes 
 
 
 @contextlib.contextmanager
-def _set(owner, name, value):
+def switched(owner, name, value):
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -28,7 +28,7 @@ def _set(owner, name, value):
 @contextlib.contextmanager
 def _medium_precision():
     cpu, cuda = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
-    with _set(cpu, "fp32_precision", "none"), _set(cuda, "fp32_precision", "none"):
+    with switched(cpu, "fp32_precision", "none"), switched(cuda, "fp32_precision", "none"):
         torch.set_float32_matmul_precision("medium")
         try:
             yield
@@ -38,9 +38,9 @@ def _medium_precision():
 
 SWITCHES = {
     "medium precision": _medium_precision,
-    "products in bfloat16": lambda: _set(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
-    "convolutions in bfloat16": lambda: _set(torch.backends.mkldnn.conv, "fp32_precision", "bf16"),
-    "oneDNN off": lambda: _set(torch.backends.mkldnn, "enabled", False),
+    "products in bfloat16": lambda: switched(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+    "convolutions in bfloat16": lambda: switched(torch.backends.mkldnn.conv, "fp32_precision", "bf16"),
+    "oneDNN off": lambda: switched(torch.backends.mkldnn, "enabled", False),
     "autocast": lambda: torch.autocast("cpu"),
 }
 

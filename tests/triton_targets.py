@@ -10,6 +10,7 @@ A kernel that needs more shared memory than the target has raises `OutOfResource
 unset, so that one process can do both.
 """
 
+import functools
 import os
 import re
 from contextlib import contextmanager
@@ -69,6 +70,11 @@ def uses_tensor_cores(compiled):
     return re.search(r"mma\.sync|wgmma\.mma_async|v_mfma", assembly) is not None
 
 
+@functools.cache
+def _interpreted(function):
+    return InterpretedFunction(function).rewrite()
+
+
 @contextmanager
 def interpreting():
     """Runs every launch in Triton's interpreter, as if TRITON_INTERPRET=1 had been set before importing triton."""
@@ -82,7 +88,7 @@ def interpreting():
             scope.restore()
 
     def call(function, *args, **kwargs):
-        return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        return _interpreted(function.fn)(*args, **kwargs)
 
     def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
         original(tensor, scope)

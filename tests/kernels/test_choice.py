@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from kernel_trials import SWITCHES
+from kernel_trials import SWITCHES, switched
 from ortmodule_kernels import choice, toolchain
 from ortmodule_kernels.choice import Choice
 
@@ -206,3 +206,36 @@ def test_an_error_of_the_reference_reaches_the_caller(bench):
     operator.candidate("a")(torch.clone)
     with pytest.raises(IndexError, match="as in eager"):
         operator(X)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["reference", "second opinion"])
+def test_a_trial_that_runs_out_of_memory_is_put_off(dtype):
+    def reference(x):
+        if x.dtype == dtype and is_short:
+            raise torch.OutOfMemoryError
+        return x * (2 if x.dtype == torch.float64 else 2.001)  # as with TF32
+
+    operator = Choice("double", reference, len, timed=False)
+    operator.candidate("right")(lambda x: x * 2)
+    is_short = True
+    assert operator.select(X).name == "aten"
+    is_short = False
+    assert operator.select(X).name == "right"
+
+
+def test_no_trial_starts_while_a_cuda_graph_is_recorded(bench, monkeypatch):
+    on_gpu, tensors = types.SimpleNamespace(is_cuda=True, device=torch.device("cuda:0")), choice._tensors
+    monkeypatch.setattr(choice, "_tensors", lambda _: [on_gpu])
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    operator = bench.operator(a=1e-4)
+    assert operator.select(X).name == "aten" and not bench.runs
+    monkeypatch.setattr(choice, "_tensors", tensors)
+    assert operator.select(X).name == "a"
+
+
+def test_a_verdict_holds_only_for_the_precision_of_cudas_products(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert bench.operator(a=8e-4, b=1e-4).select(X).name == "b"
+    with switched(torch.backends.cuda.matmul, "fp32_precision", "tf32"):
+        assert bench.operator(a=1e-4, b=8e-4).select(X).name == "a"

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from . import reference
 from .additive import HEAD_ALIGNMENT, Call, Library, aligned
-from .problem import Gradients, Problem, capability
+from .problem import Gradients, Problem
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ class Efficient(Library):
             return "it runs on the CPU and on NVIDIA GPUs only"
         if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return f"it does not compute in {q.dtype}"
-        if q.is_cuda and q.dtype == torch.bfloat16 and capability(q.device) < (8, 0):
+        if q.is_cuda and q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device) < (8, 0):
             return "it needs compute capability 8.0 for bfloat16"
         if options.dropout and (q.is_cpu or options.dropout == 1):
             return "ATen's CPU kernel has no dropout" if q.is_cpu else "it cannot drop every weight"

@@ -1,7 +1,6 @@
 """Launches the Triton kernels of `flash_kernels.py`."""
 
 import contextlib
-import functools
 import importlib.util
 import math
 import os
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from .. import generated, rng
 from .flash_tiles import Tiles, alternatives
-from .problem import Gradients, Problem, capability, empty_heads, empty_stats
+from .problem import Gradients, Problem, empty_heads, empty_stats
 
 LARGEST_HEAD = 256
 _LARGEST_STRIDE = 1 << 22  # offsets within a tile have 32 bits
@@ -70,9 +69,9 @@ class Flash:
 
 def device_refusal(device: torch.device) -> str | None:
     if device.type == "cuda":
-        if torch.version.hip is None and capability(device) < (8, 0):
+        if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs compute capability 8.0"
-        return None if _launches_on_gpus() else "triton is not installed, or cannot launch"
+        return None if generated.can_compile("cuda") else "triton is not installed, or cannot launch"
     if not (device.type == "cpu" and _interpreting()):
         return "it needs a GPU, or TRITON_INTERPRET=1"
     return None if importlib.util.find_spec("triton") else "triton is not installed"
@@ -167,8 +166,3 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@functools.cache
-def _launches_on_gpus() -> bool:
-    return generated.can_compile("cuda")

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from .problem import capability
-
 
 class Tiles(NamedTuple):
     block: int  # rows that a program owns
@@ -62,4 +60,4 @@ def alternatives(device: torch.device, dtype: torch.dtype, padded_head: int, dro
 def architecture(device: torch.device) -> str:
     if torch.version.hip is not None:
         return "amd"
-    return "sm_90" if device.type == "cuda" and capability(device)[0] in (9, 10) else "sm_80"
+    return "sm_90" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) else "sm_80"

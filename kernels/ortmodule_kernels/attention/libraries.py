@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from .additive import Call, Library
-from .problem import Gradients, Problem, capability
+from .problem import Gradients, Problem
 
 aten = torch.ops.aten
 _CUDA: Any = torch.backends.cuda
 
+_ROOMY = (8, 0), (9, 0), (10, 0)  # compute capabilities
 _HIDDEN = -65504.0  # in place of -inf, for which some releases of cuDNN give NaN
 
 
@@ -46,7 +47,8 @@ class Cudnn(_Preferred):
         q, k, v = problem[:3]
         if problem.bias is not None:  # backward doubles these heads
             q, k = (x.new_empty(2 * x.shape[3]).expand(*x.shape[:3], -1) for x in (q, k))
-        would_run = capability(q.device)[0] in (9, 10) and _CUDA.can_use_cudnn_attention(_described(problem, q, k, v))
+        is_preferred = torch.cuda.get_device_capability(q.device)[0] in (9, 10)
+        would_run = is_preferred and _CUDA.can_use_cudnn_attention(_described(problem, q, k, v))
         return None if would_run else "eager would not use it"
 
     def mask(self, problem: Problem, lifted: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ class Flash(_Preferred):
         if reason := super().refusal(problem, bias_needs_grad):
             return reason
         # Torch's check knows this limit of backward only for tensors that require gradients.
-        if problem.q.shape[3] > 192 and capability(problem.q.device) not in ((8, 0), (9, 0), (10, 0)):
+        if problem.q.shape[3] > 192 and torch.cuda.get_device_capability(problem.q.device) not in _ROOMY:
             return "its backward lacks shared memory"
         return None if _CUDA.can_use_flash_attention(_described(problem, *problem[:3])) else "eager would not use it"
 

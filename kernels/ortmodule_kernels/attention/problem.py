@@ -11,7 +11,6 @@ The dropout mask is that of `rng.py` over the [B, H, M, N] weights.
 rounds log(N) away, and the weights of a fully masked row come out as 1, not 1/N.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -153,12 +152,6 @@ def _deepened(bias: Tensor) -> Tensor:
     wide = (bias if bias.requires_grad else compact(bias)).float()
     drowning = wide <= -32 / torch.finfo(bias.dtype).eps
     return (wide + wide.detach().clamp(min=-1e20).where(drowning, 0) * 2**20).expand_as(bias)
-
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    """Of an NVIDIA GPU."""
-    return torch.cuda.get_device_capability(device)
 
 
 def compact(x: Tensor) -> Tensor:

@@ -50,10 +50,9 @@ def _both_ways(back_end: ModuleType, operands: Operands, options: Options) -> li
     return [loss, statistics, *(dz.clone() for _, dz, _ in found)]
 
 
-@functools.cache
-def _refusal() -> str | None:
+def _refusal(operands: Operands, options: Options) -> str | None:
     return None if generated.can_compile("cuda") else "triton is not installed, or cannot launch"
 
 
 _checked = Choice("projected_loss", functools.partial(_both_ways, portable), _kind, _sample, False, may_draw=False)
-_checked.candidate("triton", lambda *_: _refusal())(functools.partial(_both_ways, gpu))
+_checked.candidate("triton", _refusal)(functools.partial(_both_ways, gpu))

@@ -145,7 +145,28 @@ def test_dropout_on_cuda(switch):
 
 @pytest.mark.gpu
 def test_a_fused_back_end_passes_its_trial_on_cuda(untimed):
-    assert answered_by(CASES["grouped"], torch.bfloat16, "cuda") == ["flash", "flash"]
+    assert "aten" not in answered_by(CASES["grouped"], torch.bfloat16, "cuda")
+    assert answered_by(CASES["grouped"].but(use_efficient=False), torch.bfloat16, "cuda") == ["flash", "flash"]
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_its_seed_at_each_replay():
+    case, seed, graph = CASES["dropout"], torch.tensor(1, device="cuda"), torch.cuda.CUDAGraph()
+    tensors = case.tensors(torch.float16, "cuda")
+    through_api(*tensors, case.options, seed=seed)
+    with torch.cuda.graph(graph):
+        results = through_api(*tensors, case.options, seed=seed)
+    seed.fill_(SEED)
+    graph.replay()
+    assert_close(results, truth(*tensors, case.options), torch.float16)
+
+
+def test_a_reference_that_multiplies_in_tf32_rejects_no_right_kernel(own_cache, untimed, monkeypatch):
+    def rounded(x):
+        return x.half().float() if x.dtype == torch.float32 else x
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.matmul(rounded(a), rounded(b)))
+    assert answered_by(Case(D=11, E=11)) == ["cpp", "cpp"]
 
 
 @pytest.mark.parametrize("name", ["everything", "empty rows, zero", "empty rows, NaN", "additive empty rows, lowest"])

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortmodule_kernels.attention import Options, cpp, flash_kernels, reference  # noqa: F401
+from ortmodule_kernels.attention import Options, cpp, flash_kernels, flash_tiles, reference  # noqa: F401
 from ortmodule_kernels.attention.dispatch import BACK_ENDS
+from ortmodule_kernels.attention.flash import _find_spans
 from ortmodule_kernels.attention.problem import Problem
 from triton_targets import interpreting
 
-from .cases import CASES, LOWEST, Case, check
+from .cases import CASES, LOWEST, SEED, Case, assert_close, check, truth
 
 efficient, flash = BACK_ENDS["efficient"], BACK_ENDS["flash"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -21,9 +22,9 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def efficient_takes(case, device="cpu"):
-    problem = Problem.checked(*case.tensors(torch.float32, device)[:5], 0, case.options)
-    return efficient.refusal(problem, case.learned) is None
+def takes(case, device="cpu", dtype=torch.float32, back_end=efficient):
+    problem = Problem.checked(*case.tensors(dtype, device)[:5], 0, case.options)
+    return back_end.refusal(problem, case.learned) is None
 
 
 @pytest.fixture(params=[1, 3])
@@ -50,7 +51,7 @@ def test_cpp_on_a_long_sequence():
     check(cpp, Case(Options(causal=True, dropout=0.1), B=1, H=1, G=1, M=601, N=601), torch.float32)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if efficient_takes(case)])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if takes(case)])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_efficient_on_the_cpu(name, dtype):
     check(efficient, CASES[name], dtype)
@@ -66,6 +67,29 @@ def test_flash_interpreted(case):
 def test_flash_interpreted_in_half_precision(dtype):
     with interpreting():
         check(flash, CASES["everything"], dtype)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_flash_finds_the_open_tiles_of_packed_sequences(fill, monkeypatch):
+    """Blocks that see a run of keys whole, one with a hole in it, and none at all. The seed is read from memory."""
+    monkeypatch.setitem(flash_tiles._ANY, 128, [(flash_tiles.Tiles(32, 16, 4, 1),) * 2])
+    case = Case(Options(fill=fill, dropout=0.2, causal=True), B=1, H=1, G=1, M=150, N=150, D=8, E=8)
+    q, k, v, _, _, grad = case.tensors(torch.float32)
+    sequence = torch.arange(150) >= 7
+    keep = (sequence[:, None] == sequence) & (torch.arange(150) < 128)[:, None]
+    keep[100, 40] = False
+    problem = Problem.checked(q, k, v, None, keep, 0, case.options)._replace(seed=torch.tensor(SEED))
+    with interpreting():
+        out, stats = flash.forward(problem)
+        gradients = flash.backward(problem, grad, out, stats, False)
+        ((spans, *_),) = _find_spans(problem, flash_tiles.Tiles(32, 16, 4, 1), sides=1)
+    assert spans[0, 0, 2:].tolist() == [[7, 7, 150, 150], [7, 7, 0, 150], [150, 150, 0, 0]]
+    assert_close((out, *gradients), truth(q, k, v, None, keep, grad, case.options), torch.float32)
+
+
+def test_grouped_heads_share_the_nan_of_an_empty_row():
+    case = Case(Options(nan_rows=True), H=4, M=9, N=9, bias="BHMN", padding=-math.inf, empty_rows=True)
+    check(efficient, case, torch.float32)
 
 
 @pytest.mark.parametrize("name", ["grouped", "empty rows, filled", "empty rows, NaN", "additive empty rows, lowest"])
@@ -103,7 +127,7 @@ def any_case(draw):
 @given(any_case(), st.sampled_from(DTYPES[:2]))
 def test_cpu_kernels_on_any_case(case, dtype):
     check(cpp, case, dtype)
-    if efficient_takes(case):
+    if takes(case):
         check(efficient, case, dtype)
 
 
@@ -130,7 +154,8 @@ def test_flash_on_cuda(name, dtype):
 @pytest.mark.gpu
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_efficient_on_cuda(case, dtype):
-    if case.options.dropout or not efficient_takes(case, "cuda"):
+@pytest.mark.parametrize("name", ["efficient", "cudnn", "cudnn_masked", "aten_flash"])
+def test_libraries_on_cuda(name, case, dtype):
+    if case.options.dropout or not takes(case, "cuda", dtype, BACK_ENDS[name]):
         pytest.skip("refused, or checked against its own dropout mask elsewhere")
-    check(efficient, case, dtype, "cuda")
+    check(BACK_ENDS[name], case, dtype, "cuda")

@@ -1,14 +1,18 @@
 """What can be checked here of the code for processors that are not here."""
 
 import platform
+import re
 import shlex
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortmodule_kernels import toolchain
-from ortmodule_kernels.attention import Options, cpp, efficient, flash
+from ortmodule_kernels.attention import Options, cpp, flash_tiles
+from ortmodule_kernels.attention.efficient import Efficient
+from ortmodule_kernels.attention.flash import Flash
 from ortmodule_kernels.attention.problem import Problem
 from triton_targets import TARGETS, compiling_for, uses_tensor_cores
 
@@ -18,18 +22,34 @@ sweep = pytest.mark.sweep
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 
 
-def assert_compiles(target, case, dtype):
+def assert_compiles(target, case, dtype, alternative=0):
     *tensors, grad = case.tensors(dtype)
-    problem = Problem.checked(*tensors, SEED, case.options)
-    with compiling_for(target) as compiled:
-        flash.backward(problem, grad, *flash.forward(problem), case.learned)
+    problem, flash = Problem.checked(*tensors, SEED, case.options), Flash(alternative)
+    architecture = "amd" if target.gpu.backend == "hip" else target.name
+    with compiling_for(target) as compiled, mock.patch.object(flash_tiles, "architecture", lambda _: architecture):
+        flash.backward(problem, grad, *flash.forward(problem._replace(seed=torch.tensor(SEED))), case.learned)
+    compiled = [kernel for kernel in compiled if kernel.name != "find_spans"]
     assert [kernel.name for kernel in compiled] == ["forward", "backward_queries", "backward_keys"]
     assert all(map(uses_tensor_cores, compiled))
+    return compiled
 
 
+@pytest.mark.parametrize(
+    ("size", "alternative"), [(128, 0), *(pytest.param(*each, marks=sweep) for each in [(128, 1), (64, 0), (64, 1)])]
+)
+def test_on_sm_90_every_product_is_wgmma_and_tiles_are_prefetched(size, alternative):
+    case = Case(Options(causal=True), H=4, M=256, N=256, D=size, E=size)
+    for kernel in assert_compiles(TARGETS[1], case, torch.bfloat16, alternative):
+        assert "wgmma.mma_async" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
+        assert len(re.findall(rf"local_alloc.*memdesc<3x\d+x{size}xbf16", kernel.asm["ttgir"])) >= 2
+        assert kernel.metadata.shared >= 3 * 2 * 32 * size * 2  # stages, operands, rows, bytes
+
+
+@sweep
 @every_target
-def test_flash_compiles(target):
-    assert_compiles(target, Case(Options(causal=True), D=16, E=16), torch.bfloat16)
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_other_tiles_compile(target, size):
+    assert_compiles(target, Case(keep="B1MN", M=256, N=256, D=size, E=size), torch.float16, alternative=1)
 
 
 @sweep
@@ -83,8 +103,8 @@ def test_efficient_obeys_the_alignment_rules_of_cuda():
     *tensors, grad = case.tensors(torch.float16, "meta")
     problem = Problem.checked(*tensors, SEED, case.options)
     with Calls() as calls:
-        out, stats = efficient.forward(problem)
-        gradients = efficient.backward(problem, grad, out, stats, False)
+        out, stats = Efficient().forward(problem)
+        gradients = Efficient().backward(problem, grad, out, stats, False)
     assert [x.shape for x in (out, *gradients[:3])] == [x.shape for x in (grad, *tensors[:3])]
     assert stats.shape == (2, 4, 37, 2)
     *operands, log_sum, seed, offset = calls.arguments["_scaled_dot_product_efficient_attention_backward"][:9]
