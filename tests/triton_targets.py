@@ -10,6 +10,7 @@ A kernel that needs more shared memory than the target has raises `OutOfResource
 unset, so that one process can do both.
 """
 
+import dataclasses
 import functools
 import os
 import re
@@ -95,9 +96,11 @@ def interpreting():
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses, at a loop with run-time bounds.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    builder = interpreter.interpreter_builder  # it computes checks for overflow, slowly, and then ignores them
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
         mock.patch.multiple(JITFunction, run=run, __call__=call),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
     ):
         yield

@@ -69,8 +69,8 @@ class Efficient(Library):
             return dq, dk, dv, None
         if q.shape[2] % _LOG_SUM_ALIGNMENT:
             log_sum = pad(log_sum, (0, -q.shape[2] % _LOG_SUM_ALIGNMENT), value=math.inf)
-        dropout = problem.options.dropout
-        seed_and_offset = torch.tensor(problem.seed if dropout else 0, device="cpu"), torch.tensor(0, device="cpu")
+        dropout, seed = problem.options.dropout, problem.seed if isinstance(problem.seed, int) else 0
+        seed_and_offset = torch.tensor(seed, device="cpu"), torch.tensor(0, device="cpu")
         wanted = [True, True, True, bias_needs_grad]
         return aten._scaled_dot_product_efficient_attention_backward(
             grad_out, q, k, v, mask, out, log_sum.contiguous(), *seed_and_offset, dropout, wanted, causal,
