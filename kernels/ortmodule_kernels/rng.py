@@ -5,7 +5,7 @@ This file is the definition. `include/simd.h` and `rng_triton.py` draw the same 
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,7 +21,7 @@ def drop_threshold(p: float) -> int:
     return int(p * 2**24 + 0.5)
 
 
-def random_bits(seed: int, index: torch.Tensor) -> torch.Tensor:
+def random_bits(seed: Any, index: torch.Tensor) -> torch.Tensor:
     """32 random bits, held in an int64, for each int64 index."""
     low, high = seed & _WORD, seed >> 32
     offset = _scramble((low + _GOLDEN_RATIO) & _WORD, high)
