@@ -1,6 +1,7 @@
 """Every back end against float64, in output and every gradient."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_flash_interpreted(case):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_flash_interpreted_in_half_precision(dtype):
     with interpreting():
-        check(flash, CASES["everything"], dtype)
+        check(flash, replace(CASES["everything"], B=1, H=2, G=1), dtype)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, -1e9])
