@@ -1,5 +1,7 @@
 """Dropout masks as a pure function of a seed and an element's linear index, so that they are never stored.
 
+A seed is a number or, so that the host need not know it, an int64 tensor with no axes.
+
 This file is the definition. `include/simd.h` and `rng_triton.py` draw the same bits.
 """
 
@@ -29,7 +31,7 @@ def random_bits(seed: Any, index: torch.Tensor) -> torch.Tensor:
     return _scramble((index + offset) & _WORD, ((index >> 32) + key) & _WORD)
 
 
-def keep_mask(seed: int, shape: Sequence[int], p: float, device: torch.device | str) -> torch.Tensor:
+def keep_mask(seed: int | torch.Tensor, shape: Sequence[int], p: float, device: torch.device | str) -> torch.Tensor:
     """True, with probability 1 - p, for the elements that dropout keeps."""
     count = math.prod(shape)
     keep = torch.empty(count, dtype=torch.bool, device=device)

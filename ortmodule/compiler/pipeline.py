@@ -10,6 +10,7 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
+from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
 from ortmodule.compiler.forward.user_rules import apply_user_rules
 from ortmodule.compiler.fusion.fuse import fuse
@@ -68,6 +69,7 @@ FORWARD: list[Pass | str] = [
     hoist_slices,
     rules("forward/rules"),
     seed_dropouts,
+    draw_seeds_together,
     name_idioms,
     _tidy,
 ]

@@ -16,7 +16,7 @@ from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
 from ortmodule.executor.saved import measure_saved
 from ortmodule.graph.compiled import Compiled, Stage
-from ortmodule.graph.values import inputs_of, name_of
+from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of
 from ortmodule.operators.shortcuts import closed_routes, watches_among
 from ortmodule.private import internals
 
@@ -140,7 +140,7 @@ class Backward(torch.autograd.Function):
             ctx.save_for_backward(*map(values.__getitem__, stage.saved))
             for name in stage.recordings:
                 ctx.others[name] = values[name]
-        return *[outputs[index] for index in stage.outputs], *[_token() for _ in stage.receives]
+        return *[outputs[index] for index in stage.outputs], *map(_token, ctx.runner.tokens)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -161,7 +161,7 @@ class Backward(torch.autograd.Function):
             None,
             *map(values.get, stage.inputs.values()),
             *map(values.get, stage.inner_outputs.values()),
-            *[_carry({name: values[name] for name in names if name in values}) for names in stage.sends.values()],
+            *[_carry({name: values[name] for name in names if name in values}, to) for names, to in runner.sends],
             *[None] * len(stage.holds),
         )
 
@@ -169,14 +169,19 @@ class Backward(torch.autograd.Function):
 _apply_stage = internals.plain_apply(Backward)
 
 
-def _token() -> Tensor:
-    return torch.empty(0, dtype=torch.float32, device="cpu")
+def _token(device: str) -> Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device)
 
 
-def _carry(values: dict[str, Any]) -> Tensor | None:
+def _device_of_stage(plan: Plan, stage: Stage) -> str:
+    devices = (device_of(plan.values[name]) for name in (*stage.arriving(), *stage.leaving(), *stage.saved))
+    return next(filter(is_gpu, devices), "cpu")
+
+
+def _carry(values: dict[str, Any], device: str) -> Tensor | None:
     if not values:
         return None
-    token = _token()
+    token = _token(device)
     token.carried = values  # type: ignore[attr-defined]
     return token
 
@@ -185,6 +190,11 @@ class _StageRunner:
     def __init__(self, plan: Plan, stages: Sequence[Stage], index: int, orders_in_eager: OrdersInEager) -> None:
         self.plan, self.name = plan, f"backward{len(stages) - 1 - index}"
         self.stage = stage = stages[index]
+        # Autograd takes a node's stream from its results on a GPU, so a stage that has none gives a token to nobody.
+        device = _device_of_stage(plan, stage)
+        lacks_stream = is_gpu(device) and all(device_of(plan.values[name]) != device for name in stage.outputs.values())
+        self.tokens = [device] * max(len(stage.receives), lacks_stream)
+        self.sends = [(names, _device_of_stage(plan, stages[receiver])) for receiver, names in stage.sends.items()]
         self._donated = tuple(name for sender in stage.receives for name in stages[sender].donates)
         self._input_orders = {index: _order_of(plan.graph.inputs[index]) for index in stage.inputs}
         self._find_orders = orders_in_eager

@@ -17,6 +17,7 @@ YIELD = "com.microsoft::YieldOp"  # where a training graph pauses between forwar
 BOOL, INT64, FLOAT, DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (*HALVES, FLOAT, DOUBLE)
+GPU_TYPES = {"cuda"}
 
 ONNX_DTYPES = {
     torch.bool: BOOL,
@@ -62,6 +63,11 @@ def rank_of(value: ir.Value) -> int:
 
 def device_of(value: ir.Value) -> str:
     return facts(value).device or "cpu"
+
+
+def is_gpu(device: str) -> bool:
+    """There a launch costs more than a small kernel, and the host must not wait for a value."""
+    return device.partition(":")[0] in GPU_TYPES
 
 
 def type_of(value: ir.Value) -> Type:

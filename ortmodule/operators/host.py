@@ -39,9 +39,10 @@ def item(x: Tensor) -> Any:
     return x.item()
 
 
-_ON_HOST = {"Shape", "Size", "ortmodule::Item", "ortmodule::Seed"}
+_ON_HOST = {"Shape", "Size", "ortmodule::Item"}
 no_gradient(*_ON_HOST)
 traits("Shape", "Size", importable=True)
+traits("ortmodule::Item", needs_host=True)
 
 
 def place_on_host(graph: ir.Graph) -> None:

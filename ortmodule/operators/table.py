@@ -37,7 +37,7 @@ class Wants(enum.Enum):
 
     TENSOR = enum.auto()  # `Tensor`: sizes and constants are made tensors on the node's device
     PYTHON = enum.auto()  # `int`, `list[int]` and the like
-    EITHER = enum.auto()  # `Tensor | float`: a number when it is a constant scalar or lives on the host
+    EITHER = enum.auto()  # `Tensor | float` or `Tensor | int`: a number when it is a constant scalar or lives on the host
     CPU_TENSOR = enum.auto()
 
 
@@ -66,6 +66,7 @@ class Operator:
     marker: int | None = None  # it only steers gradients, and passes on its inputs from this one
     elementwise: bool = False
     cheap: bool = False  # each kernel that needs it may as well compute it
+    needs_host: bool = False  # on each call it may wait for a value or decide something, so no CUDA graph can hold it
     importable: bool = False  # `function` is right for all that an ONNX file may ask of it
     flops: Callable[..., int] | None = None  # from the node, its first result and its operands
 
@@ -184,7 +185,7 @@ def _signature(function: Callable[..., Any]) -> tuple[list[Wants], set[str]]:
         if parameter.kind is parameter.KEYWORD_ONLY:
             names.add(parameter.name)
         elif Tensor in kinds:
-            wants.append(Wants.EITHER if float in kinds else Wants.TENSOR)
+            wants.append(Wants.EITHER if kinds & {float, int} else Wants.TENSOR)
         else:
             wants.append(Wants.PYTHON)
     return wants, names

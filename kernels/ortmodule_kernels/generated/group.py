@@ -71,15 +71,20 @@ class Group:
         return {self.steps[index].operands[-1] for index in self.find("pick", "is_column")}
 
     @cached_property
+    def seeds(self) -> set[int]:
+        """Each is a number, or a tensor of one element."""
+        return {self.steps[index].operands[0] for index in self.find("keep")}
+
+    @cached_property
     def is_random(self) -> bool:
-        return bool(self.find("keep"))
+        return bool(self.seeds)
 
     @cached_property
     def is_pointwise(self) -> bool:
         """Whether no axis is special, so that a launch may choose its own rows."""
         return (
             not self.find("is_column", *REDUCTIONS)
-            and all(self.steps[index].dtype != torch.int64 for index in self.tensors)
+            and all(self.steps[index].dtype != torch.int64 or index in self.seeds for index in self.tensors)
             and all(output.wide and not output.summed and len(output.parts) == 1 for output in self.outputs)
         )
 

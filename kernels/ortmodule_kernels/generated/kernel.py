@@ -1,9 +1,9 @@
 """A group as a function of tensors: lays the operands out, checks the generated code once, and launches it."""
 
 import functools
-import importlib.util
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -22,10 +22,20 @@ _SAMPLE_COLUMNS = 333
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-def can_compile(device_type: str) -> bool:
-    if device_type == "cpu":
+def can_compile(device: str) -> bool:
+    if device == "cpu":
         return cpp.has_compiler()
-    return device_type == "cuda" and importlib.util.find_spec("triton") is not None
+    return device.partition(":")[0] == "cuda" and _triton_works(device)
+
+
+@functools.cache
+def _triton_works(device: str) -> bool:
+    """Triton may import and still lack a C compiler, a driver's library or support for the GPU."""
+    with ThreadPoolExecutor(1) as thread:  # the caller may be tracing, and torch's modes belong to a thread
+        error = thread.submit(gpu.probe, device).exception()
+    if error is not None and not isinstance(error, ModuleNotFoundError):
+        warnings.warn(f"ortmodule generates no kernels for {device}, because Triton failed with {error!r}", stacklevel=2)
+    return error is None
 
 
 @functools.cache
@@ -87,7 +97,7 @@ class Kernel:
         call = self._bind(self._variants[layout.wide], layout)
         outputs = self.group.outputs
         order = sorted(range(len(outputs)), key=lambda position: outputs[position].summed)
-        dtypes = [torch.float32 if output.summed else output.dtype for output in outputs]
+        dtypes = [torch.float32 if output.summed and self._bind is cpp.bind else output.dtype for output in outputs]
         allocators = [_allocator(layout.results[position], dtypes[position], device) for position in order]
 
         def launch(tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:

@@ -71,9 +71,9 @@ def plan_layout(group: Group, shapes: Sequence[Shape], input_strides: Sequence[S
 
     axes = _merge_axes([axis for axis in order if sizes[axis] > 1 or axis == column_axis], sizes, strides, pointwise)
     *leading, (columns, _) = axes
-    leading = leading or [(1, column_axis)]
-    leading_strides = [tuple(own[axis] for _, axis in leading) for own in strides]
-    return Layout(tuple(size for size, _ in leading), columns, leading_strides, wide, copies, results)
+    # Triton loads vectors only if every row is aligned, as far as the strides tell. So a lone row has stride 0.
+    leading_strides = [tuple(own[axis] for _, axis in leading) or (0,) for own in strides]
+    return Layout(tuple(size for size, _ in leading) or (1,), columns, leading_strides, wide, copies, results)
 
 
 def _broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:

@@ -26,7 +26,7 @@ def evaluate(group: Group, arguments: Sequence[Any], exact: bool = False) -> lis
     values: dict[int, torch.Tensor] = {}
     for index, step in enumerate(group.steps):
         if step.op in ("number", "constant"):
-            # These stay on the host, where torch takes them as scalars and reading a seed does not wait for a GPU.
+            # These stay on the host, where torch takes them as scalars and reading one does not wait for a GPU.
             number = given[index] if step.op == "number" else step.value
             value = torch.tensor(number, dtype=stored(step.dtype), device="cpu")
         elif index in given:
@@ -52,8 +52,8 @@ def evaluate(group: Group, arguments: Sequence[Any], exact: bool = False) -> lis
 
 def _apply(step: Step, operands: list[torch.Tensor], shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     if step.op == "keep":
-        seed, threshold = map(int, operands)
-        return rng.keep_mask(seed, shape, threshold / 2**24, device)
+        seed, threshold = operands
+        return rng.keep_mask(seed, shape, int(threshold) / 2**24, device)
     if step.op == "is_column":
         index = operands[0].to(device).expand(*shape[:-1], 1)
         return torch.zeros(shape, dtype=torch.bool, device=device).scatter_(-1, index, True)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..rng_triton import keep_mask
 
-__all__ = ["keep_mask", "largest", "round_to_bfloat16", "round_to_float16", "tanh", "tl", "triton"]
+__all__ = ["column_sums", "keep_mask", "largest", "round_to_bfloat16", "round_to_float16", "tanh", "tl", "triton"]
 
 
 @triton.jit
@@ -30,6 +30,15 @@ def tanh(x):
     series = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
     far = 1 - 2 / (tl.exp(2 * tl.abs(x)) + 1)  # for a negative x, the sum would round the tail away
     return tl.where(s < 0.0625, series, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def column_sums(matrix, rows, columns, column, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, rows, ROWS):
+        row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        total += tl.load(matrix + row * columns + column[None, :], (row < rows) & (column[None, :] < columns), 0.0)
+    return tl.sum(total, 0)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import choice
-from . import native
+from . import gpu, native
 from .problem import Problem
 
 __all__ = ["matmul", "prepare"]
@@ -98,6 +98,8 @@ def _finish(problem: Problem, result: Tensor, bias: Tensor | None, out: Tensor |
 
 def _aten(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     a, b = _factors(problem, a, b)
+    if gpu.accepts(problem) and (result := gpu.run(problem, a, b, bias, out)) is not None:
+        return result
     if bias is not None and _is_linear_bias(problem, bias):
         return _finish(problem, torch.nn.functional.linear(a, b.T, bias.to(a.dtype)), None, out)
     return _finish(problem, torch.matmul(a, b), bias, out)

@@ -163,4 +163,4 @@ def _is_supported(value: ir.Value, node: ir.Node) -> bool:
 
 @functools.cache
 def _compiles(device: str) -> bool:
-    return can_compile(device.partition(":")[0])
+    return can_compile(device)
