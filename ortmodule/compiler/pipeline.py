@@ -19,6 +19,7 @@ from ortmodule.compiler.markers import drop_markers
 from ortmodule.compiler.precompile import start_compiling
 from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
+from ortmodule.compiler.ranges.weights import gather_casts, merge_sibling_products
 from ortmodule.compiler.ranges.windows import bypass_writes
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
 from ortmodule.compiler.training.differentiate import differentiate
@@ -97,6 +98,8 @@ RANGE: list[Pass | str] = [
     bypass_writes,
     fold_neighbours,
     fuse,
+    merge_sibling_products,
+    gather_casts,
     skip_zero_rows,
     batch_buffer_updates,
     "lowered",

@@ -1,5 +1,6 @@
 """A graph that can run in parts. A part, or range, is what leads from some named values to some others."""
 
+import functools
 import itertools
 import threading
 import time
@@ -10,15 +11,17 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from graph_transformers.facts import facts
+from graph_transformers.facts import Role, facts
 from graph_transformers.passes import effect_of, remove_dead_nodes
 from ortmodule.executor.profiling import Profile, watched
 from ortmodule.executor.program import Program, emit
 from ortmodule.executor.saved import Saved
+from ortmodule.executor.stretches import with_recorded_stretches
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.compiled import Cut, Lowered
 from ortmodule.graph.copying import ancestors, extract
 from ortmodule.graph.values import HOST, YIELD, device_of, inputs_of, name_of, operator_of, values_by_name
+from ortmodule.operators.memory import owner_of
 from ortmodule.private import internals
 from ortmodule_kernels import choice
 
@@ -45,6 +48,7 @@ class Plan:
         self.saved: list[Saved] | None = None  # what the first call kept for backward
         self.is_replayed = False  # for a gradient that is differentiated again
         self.tuning: bool | None = None  # whether kernels are timed, if not as in the rest of the process
+        self.cuda_graphs = False  # whether ranges are recorded and replayed
         self.profile: Profile | None = None  # while a step is being timed
         self.on_failure: Callable[[Exception], None] | None = None  # of `lower`; the range then runs as it is
         self._lowered = {} if lowered is None else lowered
@@ -104,8 +108,16 @@ class Plan:
 
     def _emit(self, cut: Cut, lowered: Lowered) -> "Range":
         feeds = [name for name in cut.feeds if name not in cut.absent]
-        program = emit(lowered.graph, feeds, lowered.fetches, dict(cut.owned), self.lower is not None, cut.is_forward)
-        return Range(program, lowered.end)
+        graph, fetches, owned, fast = lowered.graph, lowered.fetches, dict(cut.owned), self.lower is not None
+        fed = {name: self.values[name] for name in feeds}
+
+        @functools.cache
+        def recorded() -> Program:
+            steady = [facts(owner_of(value)).role is Role.PARAMETER for value in fed.values()]
+            outlined = with_recorded_stretches(graph, steady, [name in owned for name in fetches])
+            return emit(outlined, feeds, fetches, owned, fast, cut.is_forward)
+
+        return Range(emit(graph, feeds, fetches, owned, fast, cut.is_forward), lowered.end, recorded)
 
 
 def _drop_absent(graph: ir.Graph, absent: set[ir.Value]) -> list[bool]:
@@ -138,6 +150,7 @@ def _drop_absent(graph: ir.Graph, absent: set[ir.Value]) -> list[bool]:
 class Range(NamedTuple):
     program: Program
     end: int  # the position after its last node
+    recorded: Callable[[], Program]  # the same, with CUDA graphs
 
 
 class PartialGraphExecutionState:
@@ -160,6 +173,8 @@ class PartialGraphExecutionState:
         """Run a range. It takes its feeds from the live values, frees each after its last use, and adds its fetches."""
         program, profile = part.program, self.plan.profile
         run = watched(program, profile) if profile or internals.is_profiling() else program.run
+        if self.plan.cuda_graphs and program.kernels is not None and not (profile or internals.is_observed()):
+            run = part.recorded().run
         with internals.without_autocast():
             if program.kernels is None:
                 start = time.perf_counter()

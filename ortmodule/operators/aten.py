@@ -36,11 +36,13 @@ from ortmodule.graph.values import (
     type_of,
 )
 from ortmodule.operators.autograd import Recording
-from ortmodule.operators.table import Call, Wants, binder, gradient
+from ortmodule.operators.table import Call, Wants, binder, gradient, traits
 from ortmodule.private import internals
 from ortmodule_kernels import grouped, recurrent
 
 ATEN = "org.pytorch.aten::ATen"
+
+traits(ATEN, "ortmodule::ATenGrad", needs_host=True)
 
 _LOOP_OVER_EXPERTS = "transformers::grouped_mm_fallback"  # which waits for the GPU in forward and in backward
 _NORMS_AND_POOLS = {"batch_norm", "group_norm", "max_pool2d"}

@@ -17,6 +17,7 @@ from ortmodule.private import internals
 
 traits("ortmodule::StopGradient", "ortmodule::After", "ortmodule::CustomGradient", marker=0)
 traits("ortmodule::Overwrite", marker=1)
+traits("ortmodule::AutogradGrad", needs_host=True)
 traits(YIELD, effect=Effect.YIELD)
 
 

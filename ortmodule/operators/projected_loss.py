@@ -19,7 +19,7 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import HOST, INT64, TORCH_DTYPES, Type, attributes_of, dtype_of, inputs_of, type_of
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.shortcuts import fork
-from ortmodule.operators.table import Call, Wants, binder, gradient, kernel
+from ortmodule.operators.table import Call, Wants, binder, gradient, kernel, traits
 from ortmodule.operators.tally import Tally
 from ortmodule.private import internals
 from ortmodule_kernels import cross_entropy
@@ -32,6 +32,8 @@ _BORROW = "ortmodule::Borrow"  # (x) -> (x, loan), where autograd does not check
 _OPERANDS, _LOGITS = len(Operands._fields), Operands._fields.index("logits")
 _INPUTS = [Wants.TENSOR] * _OPERANDS + [Wants.PYTHON, Wants.TENSOR]
 _GRADIENT_INPUTS = [Wants.TENSOR] * 3 + [Wants.PYTHON] + [Wants.TENSOR] * _OPERANDS
+
+traits(PROJECTED_LOSS, _GRADIENT, _BORROW, needs_host=True)
 
 
 def has_logits(node: ir.Node) -> bool:

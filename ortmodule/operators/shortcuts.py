@@ -20,10 +20,12 @@ from torch import Tensor
 
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import HOST, INT64, Type, name_of, operator_of
-from ortmodule.operators.table import Call, binder, kernel
+from ortmodule.operators.table import Call, binder, kernel, traits
 from ortmodule.private import internals
 
 _WATCH, _ROUTE = "ortmodule::Watch", "ortmodule::Route"
+
+traits(_WATCH, _ROUTE, needs_host=True)
 
 
 def new_watch(g: Builder, results: list[int]) -> ir.Value:

@@ -1,9 +1,10 @@
 """The private torch APIs that the rest of the package needs, under plain names."""
 
+import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -40,6 +41,8 @@ add_to_each, copy_to_each, zero_each = (
     private(f"torch._foreach_{name}_", "optimizers") for name in ("add", "copy", "zero")
 )
 
+_storage_use_count = private("torch._C._storage_Use_Count", "CUDA graphs")
+_clear_cublas_workspaces = optional("torch._C._cuda_clearCublasWorkspaces", lambda: None)  # only in builds for a GPU
 _run_backward = private("torch.autograd.graph._engine_run_backward")
 _frame_callback = private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
 _allows_tangents = private("torch._C._is_fwd_grad_enabled")
@@ -63,8 +66,23 @@ def checkpoint_pack_hook() -> Any:
 
 
 def is_observed() -> bool:
-    """Whether the user would see work that is done now: by hooks on saved tensors, or in a profile."""
-    return _saved_tensor_hooks(False) is not None or is_profiling()
+    """Whether the user would see work that is done now: by hooks on saved tensors, in a profile or a CUDA graph."""
+    is_recorded = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _saved_tensor_hooks(False) is not None or is_profiling() or is_recorded
+
+
+def count_references(storage: torch.UntypedStorage) -> int:
+    return _storage_use_count(storage._cdata)
+
+
+@contextlib.contextmanager
+def fresh_cublas_workspaces() -> Iterator[None]:
+    """A CUDA graph that is recorded meanwhile has its own, which nothing else uses or frees."""
+    _clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        _clear_cublas_workspaces()
 
 
 def is_training() -> bool:

@@ -163,7 +163,7 @@ class Session:
         self.record.add(compiled, step.plan)
         trains, work = bool(compiled.stages), facts(graph).work
         coverage, place = self.record.coverage, first_line_of(module)
-        step.plan.tuning = self.settings.enable_tuning
+        step.plan.tuning, step.plan.cuda_graphs = self.settings.enable_tuning, self.settings.cuda_graphs
         step.plan.seconds = 0.0  # so far, it is part of capturing
         step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), place)
 

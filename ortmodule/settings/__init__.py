@@ -83,6 +83,9 @@ class Settings:
         None, boolean, "Generate fused kernels: Triton on a GPU, C++ on the CPU. Unset, it follows `use_triton`."
     )
     use_triton: bool = setting(True, boolean, "0 rules out Triton attention and, by default, generated kernels.")
+    cuda_graphs: bool = setting(
+        False, boolean, "Replay CUDA graphs for the shapes that repeat. They may take a quarter of the GPU's memory."
+    )
     enable_tuning: bool | None = setting(
         None, boolean, "Time the kernels that could run an operator. With 0, the wrapper takes the likely winner."
     )

@@ -74,7 +74,7 @@ class Binary:
         self.gpu, self.name = gpu, name
 
     def run(self, *arguments: Any, **_: Any) -> None:
-        self.gpu.tensors.counts.add_kernel(self.name, arguments)
+        self.gpu.tensors.counts.add_kernel(self.name, [x.tensor if isinstance(x, _Address) else x for x in arguments])
 
     def __getitem__(self, grid: Any) -> Any:
         return self.run
@@ -100,8 +100,16 @@ def _first_willing(choice: Choice, key: Any, args: Any, kwargs: Any) -> list[Any
     return [*choice.candidates, choice.reference]
 
 
+class _Address(int):
+    """Knows its tensor, so that a kernel's bytes are counted though it is given only addresses."""
+
+    tensor: Tensor
+
+
 def _address(x: Tensor) -> int:
-    return x.untyped_storage()._cdata * 512 + x.storage_offset() * x.element_size()
+    address = _Address(x.untyped_storage()._cdata * 512 + x.storage_offset() * x.element_size())
+    address.tensor = x
+    return address
 
 
 def _torch_cuda(gpu: Gpu) -> dict[str, Any]:
@@ -165,6 +173,7 @@ def pretended_gpu(target: Target = H100, compiles: bool = False) -> Iterator[Gpu
         mock.patch.object(program, "_to_tensor", constant),
         mock.patch.object(Choice, "_rank", _first_willing),
         mock.patch.object(Kernel, "_check", lambda *_: None),
+        mock.patch("ortmodule_kernels.generated.kernel._triton_works", lambda device: True),
         mock.patch.multiple(internals, backward_retains_graph=lambda: False, backward_is_complete=lambda: True),
         eager_choices(gpu.tensors),
         gpu.tensors,
