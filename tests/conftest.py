@@ -20,6 +20,14 @@ def strict_and_seeded(request, monkeypatch):
 
 
 @pytest.fixture
+def cpu_as_gpu():
+    from gpu_stand_ins import cpu_as_gpu
+
+    with cpu_as_gpu():
+        yield
+
+
+@pytest.fixture
 def wrap():
     from ortmodule import ORTModule
 

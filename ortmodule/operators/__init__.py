@@ -6,6 +6,7 @@ from ortmodule.operators import (  # noqa: F401
     aten,
     attention,
     autograd,
+    casts,
     convolution,
     edges,
     fused,

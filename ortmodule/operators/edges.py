@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import shape_of
-from ortmodule.operators.table import gradient, kernel
+from ortmodule.operators.table import gradient, kernel, traits
 from ortmodule_kernels import edges
 
 PROPAGATE, EDGE_DOTS = "ortmodule::Propagate", "ortmodule::EdgeDots"
+
+traits(PROPAGATE, EDGE_DOTS, needs_host=True)
 
 _TAKES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "index": lambda x, index: x[index],

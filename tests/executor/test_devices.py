@@ -38,3 +38,21 @@ def test_mixed_devices_on_a_side_stream(wrap):
             yield output, gain.grad
 
     assert_parity(wrap, Program(mixed).cuda(), run)
+
+
+def test_every_stage_has_a_result_on_its_gpu_from_which_autograd_takes_a_stream(monkeypatch):
+    pytest.importorskip("triton")
+    from scripts.gpu_rehearsal.backward import backward
+    from scripts.gpu_rehearsal.device import pretended_gpu
+
+    monkeypatch.setattr("ortmodule.compiler.training.stages.SMALLEST_STAGE", 0)
+    with pretended_gpu() as gpu:
+        net = ORTModule(gpu.place(Program(lambda m, x: m.head(m.features(x)).sum())))
+        loss = net(torch.empty(4, 6, device="cuda"))
+        stages = [loss.grad_fn]
+        for stage in stages:
+            stages += [node for node, _ in stage.next_functions if hasattr(node, "runner")]
+        assert len(stages) > 1
+        assert all(any(result.device.type == "cuda" for result in stage._input_metadata) for stage in stages)
+        backward(loss)
+        assert all(parameter.grad is not None for parameter in net.parameters())

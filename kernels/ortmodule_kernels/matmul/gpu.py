@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .problem import Problem
 
+DEVICE_TYPE = "cuda"
+
 
 def accepts(problem: Problem) -> bool:
-    return problem.device.type == "cuda" and len(problem.b.shape) == 2 and bool(problem.shape) and 0 not in problem.shape
+    return problem.device.type == DEVICE_TYPE and len(problem.b.shape) == 2 and bool(problem.shape) and 0 not in problem.shape
 
 
 def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor | None:

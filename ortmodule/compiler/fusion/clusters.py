@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from graph_transformers.passes import effect_of
 from ortmodule.compiler.fusion.roles import Kind, Role, Shape, is_narrow, role_of
-from ortmodule.graph.values import HOST, device_of, inputs_of, operator_of, shape_of
+from ortmodule.graph.values import HOST, device_of, inputs_of, is_gpu, operator_of, shape_of
 from ortmodule.operators.random import KEEP_MASK
 from ortmodule.operators.table import traits_of
 
@@ -40,11 +40,12 @@ class Cluster:
 def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
     """The sorted `nodes` in an order in which they can run, with the fusable ones gathered."""
     roles = {node: role for node in nodes if (role := role_of(node))}
-    order = list(_fusable_first(nodes, roles))
+    order = sorted(_fusable_first(nodes, roles), key=_hands_over_a_sum)
     repeated = _repeated(order, roles)
     home: dict[ir.Node, Cluster] = {}
     members: dict[Cluster, list[ir.Node]] = {}
     last_reader: dict[ir.Value, ir.Node] = {}
+    last_lone_sum: dict[Shape, ir.Node] = {}
     clock = 0
     for node in order:
         if node in repeated:
@@ -60,6 +61,9 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
         shared = [value for value in operands if value.shape is not None and shape_of(value) == role.frame]
         siblings = [last_reader[value] for value in shared if value in last_reader]
         last_reader.update(dict.fromkeys(shared, node))
+        if role.kind is Kind.FINAL and _is_sum_on_gpu(node) and all(len(members[home[s]]) == 1 for s in sources):
+            siblings.append(last_lone_sum.get(role.frame, node))  # such as the bias gradients of query, key and value
+            last_lone_sum[role.frame] = node
 
         own = home[node] = Cluster(role.frame, [], clock)
         members[own] = [node]
@@ -81,6 +85,15 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
         everything = {each for node in own_nodes for each in _with_repeated(node, repeated)}
         cluster.nodes = sorted(everything, key=position.__getitem__)
     return [home.get(n, n) for n in order if n not in repeated and (n not in home or n is home[n].nodes[-1])]
+
+
+def _is_sum_on_gpu(node: ir.Node | None) -> bool:
+    return node is not None and operator_of(node) == "ReduceSum" and is_gpu(device_of(node.outputs[0]))
+
+
+def _hands_over_a_sum(node: ir.Node) -> bool:
+    """It goes last, so that the sum's cluster stays open. On a GPU, each kernel that sums takes two launches."""
+    return operator_of(node) == "Identity" and not node.outputs[0].uses() and _is_sum_on_gpu(inputs_of(node)[0].producer())
 
 
 def _common_frame(a: Shape, b: Shape) -> Shape | None:

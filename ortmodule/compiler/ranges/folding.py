@@ -5,7 +5,7 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from graph_transformers.predicates import predicate
 from ortmodule.compiler.driver import rules
-from ortmodule.graph.values import FLOAT, HALVES, device_of, is_private, is_zero, operator_of, rank_of, source_of
+from ortmodule.graph.values import FLOAT, HALVES, device_of, is_gpu, is_private, is_zero, operator_of, rank_of, source_of
 from ortmodule.settings import Settings
 
 _OPERANDS = {"ortmodule::Product": 3, "ortmodule::FusedBatchNorm": 6}  # their kernels take None for the last one
@@ -37,7 +37,28 @@ def is_flip(perm: tuple[int, ...]) -> bool:
 @predicate
 def is_widened(x: ir.Value, wide: ir.Value) -> bool:
     """From 16 bits to float32, which only the CPU's kernels can do on their way."""
-    return x.dtype in HALVES and wide.dtype == FLOAT and device_of(x) == "cpu"
+    return x.dtype in HALVES and wide.dtype == FLOAT and not is_gpu(device_of(x)) and device_of(x) == "cpu"
+
+
+@predicate
+def can_widen(product: ir.Value, wide: ir.Value) -> bool:
+    """On a GPU only a weight's gradient gains. The kernel that reads any other is better off with 16 bits."""
+    if not is_gpu(device_of(product)):
+        return is_widened(product, wide)
+    return product.dtype in HALVES and wide.dtype == FLOAT and rank_of(wide) == 2 and _only_leaves(wide)
+
+
+def _only_leaves(x: ir.Value) -> bool:
+    while is_private(x) and (user := x.consumers()[0]).op_type in ("Identity", "Transpose", "Sum", "AddRows"):
+        x = user.outputs[0]
+    return x.is_graph_output()
+
+
+@predicate
+def adds_for_free(addend: ir.Value) -> bool:
+    """cuBLAS adds a bias, or adds in place. It would copy any other addend, which a generated kernel need not."""
+    is_running_sum = is_private(addend) and operator_of(addend.producer()) == "ortmodule::Product"
+    return not is_gpu(device_of(addend)) or rank_of(addend) == 1 or is_running_sum or is_zero(addend)
 
 
 @predicate

@@ -10,11 +10,13 @@ from typing import Any
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
+from graph_transformers.passes import remove_dead_nodes
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import estimated_size
 from ortmodule.graph.values import (
     FLOAT,
     HALVES,
+    Type,
     attributes_of,
     device_of,
     inputs_of,
@@ -22,6 +24,7 @@ from ortmodule.graph.values import (
     is_state,
     operator_of,
     shape_of,
+    source_of,
     type_of,
 )
 from ortmodule.operators.casts import CASTS
@@ -46,19 +49,23 @@ def merge_sibling_products(graph: ir.Graph, _: Settings) -> Iterator[str]:
             whole = g.op("ortmodule::Product", *operands, like=_joined(results, -1), **attributes_of(siblings[0]))
             _replace_by_parts(g, results, whole, -1)
             yield "sibling_products"
+    if families:
+        remove_dead_nodes(graph)
 
 
 def gather_casts(graph: ir.Graph, _: Settings) -> Iterator[str]:
+    """The snapshots that backward needs of weights are gathered too."""
     batches: dict[Hashable, list[list[ir.Node]]] = collections.defaultdict(list)
     room: dict[Hashable, int] = collections.defaultdict(int)
     for node in graph:
-        if operator_of(node) == CASTS or (node.outputs and _is_cast_weight(node.outputs[0])):
+        if operator_of(node) == CASTS or _is_snapshot(node) or any(map(_is_cast_weight, node.outputs)):
             dtype, shape, device = type_of(node.outputs[0])
-            room[dtype, device] -= (size := estimated_size(shape))
-            if room[dtype, device] < 0:
-                batches[dtype, device].append([])
-                room[dtype, device] = MOST_CAST_AT_ONCE - size
-            batches[dtype, device][-1].append(node)
+            kind, size = (inputs_of(node)[0].dtype, dtype, device), estimated_size(shape)
+            if room[kind] < size or not batches[kind]:
+                batches[kind].append([])
+                room[kind] = MOST_CAST_AT_ONCE
+            batches[kind][-1].append(node)
+            room[kind] -= size
     for nodes in (batch for own in batches.values() for batch in own if len(batch) > 1):
         weights, results = [x for node in nodes for x in node.inputs], [node.outputs[0] for node in nodes]
         g, stacked = Builder(graph, before=nodes[0]), [len(node.inputs) for node in nodes]
@@ -66,13 +73,20 @@ def gather_casts(graph: ir.Graph, _: Settings) -> Iterator[str]:
         yield "gathered_casts"
 
 
+def _is_weight_on_gpu(value: ir.Value) -> bool:
+    return is_gpu(device_of(value)) and is_state(value) and all(isinstance(dim, int) for dim in shape_of(value))
+
+
+def _is_snapshot(node: ir.Node) -> bool:
+    is_plain_copy = operator_of(node) == "ortmodule::Copy" and not node.attributes and not facts(node).contested
+    return is_plain_copy and _is_weight_on_gpu(inputs_of(node)[0])
+
+
 def _is_cast_weight(value: ir.Value) -> bool:
-    node = value.producer()
-    if node is None or operator_of(node) != "Cast" or facts(node).contested or not is_gpu(device_of(value)):
+    cast, source = value.producer(), source_of(value, "Cast")
+    if cast is None or source is None or facts(cast).contested:
         return False
-    (source,) = inputs_of(node)
-    is_known = all(isinstance(dim, int) and dim > 0 for dim in shape_of(source))
-    return is_state(source) and is_known and source.dtype == FLOAT and value.dtype in HALVES
+    return source.dtype == FLOAT and value.dtype in HALVES and _is_weight_on_gpu(source)
 
 
 def _kinship(node: ir.Node) -> Hashable:
@@ -84,8 +98,8 @@ def _kinship(node: ir.Node) -> Hashable:
         return None
     if not all(_is_cast_weight(each) and each.dtype == result.dtype for each in (weight, *bias)):
         return None
-    width, depth = map(estimated_size, zip(shape_of(weight)))
-    if width % _ALIGNMENT or any(shape_of(each) != (width,) for each in bias):
+    width, depth = _sizes(weight)
+    if not width or width % _ALIGNMENT or any(shape_of(each) != (width,) for each in bias):
         return None
     # Backward saves an adapter's narrow result, which must not keep a wide one alive.
     return x, result.dtype, len(bias), 8 * width < depth
@@ -117,9 +131,14 @@ def _stacked(graph: ir.Graph, parts: Sequence[ir.Value]) -> ir.Value:
     return stack
 
 
-def _joined(parts: Sequence[ir.Value], axis: int) -> Any:
+def _sizes(value: ir.Value) -> tuple[Any, ...]:
+    """For the axes that are known to be numbers."""
+    return shape_of(value)
+
+
+def _joined(parts: Sequence[ir.Value], axis: int) -> Type:
     shape = list(shape_of(parts[0]))
-    shape[axis] = sum(estimated_size([shape_of(part)[axis]]) for part in parts)
+    shape[axis] = sum(_sizes(part)[axis] for part in parts)
     return type_of(parts[0])._replace(shape=tuple(shape))
 
 

@@ -75,7 +75,7 @@ def test_triton_compiles_for_every_target(seed, targets, monkeypatch):
     for target in targets.TARGETS:
         with targets.compiling_for(target) as compiled:
             Kernel(case.group, gpu.bind)(*tensors, SEED, 0.3)
-        assert len(compiled) == 1
+        assert len(compiled) == 1 + any(output.summed for output in case.group.outputs)
 
 
 @pytest.mark.gpu
