@@ -40,35 +40,31 @@ class Recorder:
         self._attempts = 0
 
     def __call__(self, arguments: Sequence[Any]) -> list[Tensor]:
-        kinds = tuple(map(self._kind, range(len(arguments)), arguments))
-        if None not in kinds:
-            key = kinds, cuda.current_stream(self.device), _switches()
+        forms = tuple(map(_form_of, arguments))
+        if None not in forms:
+            kind = forms, cuda.current_stream(self.device), _switches()
+            addresses = tuple(map(self._address, range(len(arguments)), arguments))
             with _lock:
-                free = filter(Recording.is_free, self._recordings.get(key, ()))
-                if recording := next(free, None) or self._record(key, arguments):
+                free = filter(Recording.is_free, self._recordings.get((kind, addresses), ()))
+                if recording := next(free, None) or self._record(kind, addresses, arguments):
                     return recording.replay(arguments)
         return self.function(arguments)
 
-    def _kind(self, position: int, x: Any) -> Hashable:
-        """All that a recording takes for granted about an argument; None if it cannot take this one."""
-        if not isinstance(x, Tensor):
-            return repr(x)  # 0.0 is not -0.0
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_neg() or x.is_conj():
-            return None
-        return x.shape, x.stride(), x.data_ptr() if self._stays(position, x) else None
+    def _address(self, position: int, x: Any) -> int | None:
+        """Of an argument that is read where it lies."""
+        stays = isinstance(x, Tensor) and (position in self._steady or _storage_address(x) in _lenders)
+        return x.data_ptr() if stays else None
 
-    def _stays(self, position: int, x: Tensor) -> bool:
-        return position in self._steady or _storage_address(x) in _lenders
-
-    def _record(self, key: Hashable, arguments: Sequence[Any]) -> "Recording | None":
+    def _record(self, kind: Hashable, addresses: Sequence[int | None], arguments: Sequence[Any]) -> "Recording | None":
+        """Calls are counted whatever their addresses, so that backward is recorded in the same step as its forward."""
         if len(self._misses) > _MOST_KINDS:
             self._misses.clear()
-        self._misses[key] += 1
-        if self._misses[key] <= WARM_UP or self._attempts >= MOST_RECORDINGS:
+        self._misses[kind] += 1
+        if self._misses[kind] <= WARM_UP or self._attempts >= MOST_RECORDINGS:
             return None
-        del self._misses[key]
+        del self._misses[kind]
         self._attempts += 1
-        copied = [i for i, x in enumerate(arguments) if isinstance(x, Tensor) and not self._stays(i, x)]
+        copied = [i for i, x in enumerate(arguments) if isinstance(x, Tensor) and addresses[i] is None]
         try:
             recording = Recording(self, arguments, copied)
         except Exception as error:
@@ -81,7 +77,7 @@ class Recorder:
         if size > MEMORY_SHARE * cuda.get_device_properties(self.device).total_memory or given & recording.lent.keys():
             self._attempts = MOST_RECORDINGS
             return None
-        self._recordings.setdefault(key, []).append(recording)
+        self._recordings.setdefault((kind, addresses), []).append(recording)
         _recordings.add(recording)
         _lenders.update(dict.fromkeys(recording.lent, recording))
         return recording
@@ -125,6 +121,14 @@ class Recording:
 
     def _references(self) -> list[int]:
         return list(map(internals.count_references, self.lent.values()))
+
+
+def _form_of(x: Any) -> Hashable:
+    """What a recording takes for granted about an argument; None if it cannot take this one."""
+    if not isinstance(x, Tensor):
+        return repr(x)  # 0.0 is not -0.0
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not (x.is_neg() or x.is_conj())
+    return (x.shape, x.stride()) if is_plain else None
 
 
 def _storage_address(x: Tensor) -> int:

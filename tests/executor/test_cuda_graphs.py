@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def gradients(net):
 
 
 def train(net, batch):
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.002)
     for _ in range(STEPS):
         optimizer.zero_grad()
         y = net(batch())
@@ -132,13 +133,13 @@ def test_recordings_stop_at_their_share_of_memory(stand_in, replays):
 
 def test_recordings_are_few_and_go_with_their_model(stand_in, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_RECORDINGS", 2)
-    gc.collect()
-    before, net = len(cuda_graphs._recordings), ORTModule(Blocks(), cuda_graphs=True)
+    monkeypatch.setattr(cuda_graphs, "_recordings", weakref.WeakSet())
+    net = ORTModule(Blocks(), cuda_graphs=True)
     kept = [net(torch.randn(4, 8)) for _ in range(4 * STEPS)]
-    assert stand_in.recorded == 2 == len(cuda_graphs._recordings) - before
+    assert stand_in.recorded == 2 == len(cuda_graphs._recordings)
     del net, kept
     gc.collect()
-    assert len(cuda_graphs._recordings) == before
+    assert not cuda_graphs._recordings
 
 
 def test_a_capture_that_fails_is_told_and_not_tried_again(stand_in, monkeypatch):

@@ -21,9 +21,9 @@ pytestmark = pytest.mark.usefixtures("cpu_as_gpu")
 
 
 class Siblings(nn.Module):
-    def __init__(self, function, widths=(32, 16, 16)):
+    def __init__(self, function, widths=(32, 16, 16), bias=False):
         super().__init__()
-        self.function, self.layers = function, nn.ModuleList(nn.Linear(32, width) for width in widths)
+        self.function, self.layers = function, nn.ModuleList(nn.Linear(32, width, bias) for width in widths)
 
     def forward(self, x):
         return self.function(x, *self.layers)
@@ -72,7 +72,7 @@ def test_siblings_are_one_product_and_their_weights_one_cast():
 def test_a_layer_that_runs_twice_is_stacked_once_and_sums_its_gradient_in_place():
     net, backward = train_under_autocast(Siblings(lambda x, *ls: mix(mix(x, *ls), *ls)), torch.randn(2, 5, 32))
     assert explain(net).programs[0].count("= matmul") == 2 and operators(net)["Casts"] == 1
-    assert backward["mm.dtype"] + backward["addmm.dtype_out"] >= 3
+    assert backward["mm.dtype"] == backward["addmm.dtype_out"] == 3
 
 
 def test_widths_that_would_spoil_alignment_stay_apart_and_casts_are_bounded(monkeypatch):
@@ -87,11 +87,12 @@ def test_a_result_that_the_user_edits_shares_no_memory_with_its_siblings():
     assert explain(net).programs[0].count("= matmul") == 2
 
 
-def test_lone_bias_gradients_share_a_kernel():
+def test_biases_are_stacked_too_and_their_gradients_share_a_kernel():
     def attend(x, *layers):
         return F.scaled_dot_product_attention(*(layer(x).view(2, -1, 2, 16).transpose(1, 2) for layer in layers))
 
-    net, _ = train_under_autocast(Siblings(attend, (32, 32, 32)), torch.randn(2, 5, 32))
+    net, _ = train_under_autocast(Siblings(attend, (32, 32, 32), bias=True), torch.randn(2, 5, 32))
+    assert explain(net).programs[0].count("= matmul") == 1
     backward = "".join(explain(net).programs[1:])
     assert backward.count("= fused_") == 2 and "reduce_sum" not in backward  # attention's, and the sums
 

@@ -35,7 +35,7 @@ def test_a_seed_is_read_from_its_tensor_and_all_sums_share_a_launch(longest_bloc
     monkeypatch.setattr(gpu, "_LONGEST_BLOCK", longest_block)
     monkeypatch.setattr(gpu, "_PROGRAMS_THAT_SUM", 3)
     monkeypatch.setattr(gpu, "_SUMS_TILE", {"ROWS": 2, "BLOCK": 16})
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, size, dtype: torch.full((size,), torch.nan))
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, size, **options: x.new_full((size,), 77, **options))
     x, seed, group = torch.randn(17, 40).bfloat16(), 2**62 + 5, scaled_dropout(torch.float32, torch.bfloat16)
     with triton_targets.interpreting(), mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
         with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch:
