@@ -25,7 +25,7 @@ LEAST_KERNELS = 4  # a replay costs about as many launches
 
 
 def with_recorded_stretches(graph: ir.Graph, is_parameter: Sequence[bool], is_owned: Sequence[bool]) -> ir.Graph:
-    """A copy of `graph`. Of each input it is told whether it keeps its address, and of each output if it is given away."""
+    """A copy of `graph`. Parameters among its inputs keep their addresses, and owned outputs go to the user."""
     graph = extract(graph.name or "range", list(graph), graph.inputs, graph.outputs)
     steady = set(itertools.compress(graph.inputs, is_parameter))
     for nodes in list(_stretches(graph)):

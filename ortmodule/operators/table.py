@@ -37,7 +37,9 @@ class Wants(enum.Enum):
 
     TENSOR = enum.auto()  # `Tensor`: sizes and constants are made tensors on the node's device
     PYTHON = enum.auto()  # `int`, `list[int]` and the like
-    EITHER = enum.auto()  # `Tensor | float` or `Tensor | int`: a number when it is a constant scalar or lives on the host
+    EITHER = (
+        enum.auto()
+    )  # `Tensor | float` or `Tensor | int`: a number when it is a constant scalar or lives on the host
     CPU_TENSOR = enum.auto()
 
 

@@ -128,7 +128,8 @@ class _Renderer:
             if output.wide:
                 yield "    if ONE_BLOCK:"
                 yield "        each = tl.arange(0, BLOCK)"
-                yield f"        tl.store(sum{position} + program * columns + each, tl.sum(total{position}, 0), each < columns)"
+                address = f"sum{position} + program * columns + each"
+                yield f"        tl.store({address}, tl.sum(total{position}, 0), each < columns)"
             else:
                 yield f"    tl.store(sum{position} + program, tl.sum(total{position}))"
 
@@ -137,7 +138,9 @@ class _Renderer:
             return
         pointers = ", ".join(f"{kind}{position}" for kind in ("sum", "out") for position in self.sums)
         yield "@triton.jit(do_not_specialize=['rows'])"
-        yield f"def generated_{self.group.name}_sums({pointers}, rows, columns, ROWS: tl.constexpr, BLOCK: tl.constexpr):"
+        yield f"def generated_{self.group.name}_sums("
+        yield f"    {pointers}, rows, columns, ROWS: tl.constexpr, BLOCK: tl.constexpr,"
+        yield "):"
         yield "    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)"
         for position, output in self.sums.items():
             width = "columns" if output.wide else "1"

@@ -34,7 +34,9 @@ def _triton_works(device: str) -> bool:
     with ThreadPoolExecutor(1) as thread:  # the caller may be tracing, and torch's modes belong to a thread
         error = thread.submit(gpu.probe, device).exception()
     if error is not None and not isinstance(error, ModuleNotFoundError):
-        warnings.warn(f"ortmodule generates no kernels for {device}, because Triton failed with {error!r}", stacklevel=2)
+        warnings.warn(
+            f"ortmodule generates no kernels for {device}, because Triton failed with {error!r}", stacklevel=2
+        )
     return error is None
 
 

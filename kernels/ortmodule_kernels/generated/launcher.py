@@ -22,15 +22,18 @@ class Launcher:
         self._last = (*sizes, *constants.values())
         self._aligned: Callable[..., None] | None = None
         self._index: int | None = None
+        self._may_skip_binding = True
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any] = ()) -> None:
         addresses = [x.data_ptr() for x in tensors]
         is_aligned = not functools.reduce(operator.or_, addresses) % _ALIGNMENT
         if self._aligned and is_aligned and torch.cuda.current_device() == self._index:
-            self._aligned(*addresses, *numbers, *self._last)
-            return
+            try:
+                return self._aligned(*addresses, *numbers, *self._last)
+            except TypeError:  # a Triton whose binaries take their arguments otherwise; nothing was launched
+                self._aligned, self._may_skip_binding = None, False
         device = tensors[0].device
         with torch.cuda.device(device if device.type == "cuda" else -1):
             binary = self._kernel[(self._programs,)](*tensors, *numbers, *self._last, **self._options)
-            if is_aligned and hasattr(binary, "__getitem__"):  # the interpreter, for one, has no binary
+            if is_aligned and self._may_skip_binding and hasattr(binary, "__getitem__"):  # not the interpreter's
                 self._aligned, self._index = binary[self._programs, 1, 1], device.index

@@ -1,6 +1,7 @@
 """Products by a matrix as one call of cuBLAS, which adds the bias or the running sum and widens the result."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,12 @@ DEVICE_TYPE = "cuda"
 
 
 def accepts(problem: Problem) -> bool:
-    return problem.device.type == DEVICE_TYPE and len(problem.b.shape) == 2 and bool(problem.shape) and 0 not in problem.shape
+    return (
+        problem.device.type == DEVICE_TYPE
+        and len(problem.b.shape) == 2
+        and bool(problem.shape)
+        and 0 not in problem.shape
+    )
 
 
 def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor | None:
@@ -21,7 +27,8 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
         return None
     if out is not None and not (out is bias and out.is_contiguous()):
         return None
-    rows, options = a.flatten(0, -2), {"out_dtype": problem.out_dtype} if widens else {}
+    rows = a.flatten(0, -2)
+    options: dict[str, Any] = {"out_dtype": problem.out_dtype} if widens else {}
     if bias is None:
         result = torch.mm(rows, b, **options)
     elif bias.dtype != problem.out_dtype:

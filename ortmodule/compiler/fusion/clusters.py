@@ -93,7 +93,9 @@ def _is_sum_on_gpu(node: ir.Node | None) -> bool:
 
 def _hands_over_a_sum(node: ir.Node) -> bool:
     """It goes last, so that the sum's cluster stays open. On a GPU, each kernel that sums takes two launches."""
-    return operator_of(node) == "Identity" and not node.outputs[0].uses() and _is_sum_on_gpu(inputs_of(node)[0].producer())
+    return (
+        operator_of(node) == "Identity" and not node.outputs[0].uses() and _is_sum_on_gpu(inputs_of(node)[0].producer())
+    )
 
 
 def _common_frame(a: Shape, b: Shape) -> Shape | None:

@@ -5,7 +5,17 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from graph_transformers.predicates import predicate
 from ortmodule.compiler.driver import rules
-from ortmodule.graph.values import FLOAT, HALVES, device_of, is_gpu, is_private, is_zero, operator_of, rank_of, source_of
+from ortmodule.graph.values import (
+    FLOAT,
+    HALVES,
+    device_of,
+    is_gpu,
+    is_private,
+    is_zero,
+    operator_of,
+    rank_of,
+    source_of,
+)
 from ortmodule.settings import Settings
 
 _OPERANDS = {"ortmodule::Product": 3, "ortmodule::FusedBatchNorm": 6}  # their kernels take None for the last one

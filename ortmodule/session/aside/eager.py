@@ -79,7 +79,10 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 @functools.cache
 def _noise_kernel(device_type: str, seed_is_tensor: bool) -> generated.Kernel:
     b = generated.Builder()
-    scale, seed = b.tensor(torch.float32), b.tensor(torch.int64, wide=False) if seed_is_tensor else b.number(torch.int64)
+    scale, seed = (
+        b.tensor(torch.float32),
+        b.tensor(torch.int64, wide=False) if seed_is_tensor else b.number(torch.int64),
+    )
     keep = b.apply("keep", seed, b.number(torch.int64))
     noise = generated.Output((b.apply("where", keep, scale, b.constant(0)),), torch.float32)
     return generated.kernel_for(b.finish([noise], "dropout_noise"), device_type)

@@ -37,9 +37,9 @@ def test_a_seed_is_read_from_its_tensor_and_all_sums_share_a_launch(longest_bloc
     monkeypatch.setattr(gpu, "_SUMS_TILE", {"ROWS": 2, "BLOCK": 16})
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, size, **options: x.new_full((size,), 77, **options))
     x, seed, group = torch.randn(17, 40).bfloat16(), 2**62 + 5, scaled_dropout(torch.float32, torch.bfloat16)
-    with triton_targets.interpreting(), mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-        with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch:
-            found = Kernel(group, gpu.bind)(x, torch.tensor(seed), rng.drop_threshold(0.3), 2.0)
+    counted = mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__)
+    with triton_targets.interpreting(), mock.patch.dict(os.environ, TRITON_INTERPRET="0"), counted as launch:
+        found = Kernel(group, gpu.bind)(x, torch.tensor(seed), rng.drop_threshold(0.3), 2.0)
     y = x * 2 * rng.keep_mask(seed, x.shape, 0.3, "cpu")
     torch.testing.assert_close(found, [y, y.float().sum(0), y.float().sum(0).bfloat16()])
     assert launch.call_count == 2
@@ -67,6 +67,10 @@ def test_only_aligned_calls_on_the_same_device_skip_tritons_binding(monkeypatch)
     current[0] = 1
     launch([x, x], [0.5])
     assert (bound.call_count, direct.call_count) == (4, 1)
+    current[0], direct.side_effect = None, TypeError
+    for _ in range(2):
+        launch([x, x], [0.5])
+    assert (bound.call_count, direct.call_count) == (6, 2)
 
 
 def test_the_probe_passes_where_kernels_run():
