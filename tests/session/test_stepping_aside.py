@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ortmodule import FallbackWarning, ORTModule, explain
-from ortmodule.graph.compiled import Boundary
+from ortmodule.session import session
 from ortmodule.session.aside import contest, referee
 from parity import assert_parity, randn, train_step
 
@@ -32,14 +32,14 @@ class Clock:
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    clock, run = Clock(), Boundary.run
+    clock, run = Clock(), session.run_inside
 
     def slow_run(*arguments):
         clock.now += 1e-4 * clock.plan_ticks
         return run(*arguments)
 
     monkeypatch.setattr(contest, "clock", clock)
-    monkeypatch.setattr(Boundary, "run", slow_run)
+    monkeypatch.setattr(session, "run_inside", slow_run)
     return clock
 
 

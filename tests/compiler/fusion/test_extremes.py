@@ -26,7 +26,7 @@ def language(request, monkeypatch):
     import ortmodule_kernels.generated.triton_library  # noqa: F401  (before the interpreter is switched on)
     import triton_targets
 
-    monkeypatch.setattr("ortmodule.compiler.fusion.groups.kernel_for", lambda group, _: Kernel(group, gpu.bind))
+    monkeypatch.setattr("ortmodule.operators.fused.kernel_for", lambda group, _: Kernel(group, gpu.bind))
     with triton_targets.interpreting(), np.errstate(all="ignore"), mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
         yield
 

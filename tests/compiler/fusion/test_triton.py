@@ -34,8 +34,9 @@ QUICK = ["layer norm with the residual", "cross entropy", "rotary"]
 def kernels(monkeypatch):
     """Sends CPU tensors to Triton."""
     made = {}
+    monkeypatch.setattr("ortmodule.compiler.fusion.groups.kernel_for", lambda *_: None)
     monkeypatch.setattr(
-        "ortmodule.compiler.fusion.groups.kernel_for", lambda group, _: made.setdefault(group, Kernel(group, gpu.bind))
+        "ortmodule.operators.fused.kernel_for", lambda group, _: made.setdefault(group, Kernel(group, gpu.bind))
     )
     return made.values()
 
