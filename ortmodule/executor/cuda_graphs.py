@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, cuda
 
+from ortmodule.operators.many import copy_all, write_all
 from ortmodule.private import internals
 
 Function = Callable[[Sequence[Any]], list[Tensor]]
@@ -99,9 +100,8 @@ class Recording:
             before = cuda.memory_reserved()
             self._results = recorder.function(inputs)
             self.size = cuda.memory_reserved() - before + sum(inputs[i].untyped_storage().nbytes() for i in copied)
-        self._copied_in = [(own, [_memory_of(inputs[i]) for i in own]) for own in _by_dtype(inputs, copied)]
-        self._copied_out = _by_dtype(self._results, recorder.given_away)
-        self._given_away = frozenset(recorder.given_away)
+        self._copied_in = {index: _memory_of(inputs[index]) for index in copied}
+        self._given_away = {index: self._results[index] for index in recorder.given_away}
         lent = (y for index, y in enumerate(self._results) if index not in self._given_away and y.numel())
         self.lent = {_storage_address(y): y.untyped_storage() for y in lent}
         del inputs
@@ -111,13 +111,10 @@ class Recording:
         return self._references() == self._own_references
 
     def replay(self, arguments: Sequence[Any]) -> list[Tensor]:
-        for positions, buffers in self._copied_in:
-            internals.copy_to_each(buffers, [_memory_of(arguments[index]) for index in positions])
+        write_all(list(self._copied_in.values()), [_memory_of(arguments[index]) for index in self._copied_in])
         self._graph.replay()
-        results = [torch.empty_like(y) if i in self._given_away else y.detach() for i, y in enumerate(self._results)]
-        for positions in self._copied_out:
-            internals.copy_to_each([results[i] for i in positions], [self._results[i] for i in positions])
-        return results
+        copies = dict(zip(self._given_away, copy_all(*self._given_away.values())))
+        return [copies[index] if index in copies else y.detach() for index, y in enumerate(self._results)]
 
     def _references(self) -> list[int]:
         return list(map(internals.count_references, self.lent.values()))
@@ -140,14 +137,6 @@ def _memory_of(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x
     return x.as_strided([1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))], [1])
-
-
-def _by_dtype(tensors: Sequence[Tensor], positions: Iterable[int]) -> list[list[int]]:
-    """Tensors of one dtype are copied by one launch."""
-    found: dict[torch.dtype, list[int]] = {}
-    for index in positions:
-        found.setdefault(tensors[index].dtype, []).append(index)
-    return list(found.values())
 
 
 def _switches() -> Hashable:

@@ -27,5 +27,5 @@ def cast_weights(*weights: Tensor, stacked: list[int], dtype: torch.dtype) -> An
         else:
             results.append(torch.empty_like(first, dtype=dtype))
             targets.append(results[-1])
-    internals.copy_to_each(targets, weights)
+    internals.copy_each(targets, weights)
     return results if len(results) > 1 else results[0]
