@@ -25,10 +25,15 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
     widens = problem.out_dtype != problem.dtype
     if widens and not (problem.out_dtype == torch.float32 and _can_widen(problem.device, problem.dtype)):
         return None
-    if out is not None and not (out is bias and out.is_contiguous()):
+    if out is not None and not (
+        (bias is None or out is bias) and out.is_contiguous() and out.dtype == problem.out_dtype
+    ):
         return None
     rows = a.flatten(0, -2)
     options: dict[str, Any] = {"out_dtype": problem.out_dtype} if widens else {}
+    if bias is None and out is not None:
+        torch.mm(rows, b, **options, out=out.flatten(0, -2))
+        return out
     if bias is None:
         result = torch.mm(rows, b, **options)
     elif bias.dtype != problem.out_dtype:

@@ -109,7 +109,7 @@ def test_on_a_gpu_bytes_grow_with_the_rows_and_launches_do_not():
     few, many = counted(16384), counted(4 * 16384)
     assert many.moved.total() < 4 * few.moved.total()
     assert few.moved.total() < 24 * 16384 * 128256  # eager moves 40 bytes for each logit
-    assert few.launches == many.launches and few.launches.total() < 100
+    assert few.launches == many.launches and few.launches.total() < 60 and "copy_" not in few.launches
 
 
 def test_on_a_gpu_the_host_waits_once_and_never_in_a_cuda_graph():
