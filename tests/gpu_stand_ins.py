@@ -39,6 +39,7 @@ def cpu_as_gpu():
     ):
         with warnings.catch_warnings(action="ignore"):
             library.impl("mm.dtype", _widening_mm, "CPU")
+            library.impl("mm.dtype_out", lambda *given, out: out.copy_(_widening_mm(*given)), "CPU")
             library.impl("addmm.dtype_out", _widening_addmm, "CPU")
         yield
 

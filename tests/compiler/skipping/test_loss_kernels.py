@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from gpu_stand_ins import cpu_as_gpu
 from ortmodule_kernels import cross_entropy
 from ortmodule_kernels.cross_entropy import Operands, Options, dispatch, gpu, gpu_kernels  # noqa: F401
 from scripts.gpu_rehearsal.device import pretended_gpu
@@ -59,6 +60,12 @@ def test_triton_in_its_interpreter(options, is_weighted, on_triton):
     given = operands(options, is_weighted)
     with interpreting():
         torch.testing.assert_close(run(given, options), expected(given, options))
+
+
+def test_cublas_sums_the_blocks_in_float32(on_triton):
+    given = operands(EVERYTHING, True, dtype=torch.float16)
+    with interpreting(), cpu_as_gpu():
+        torch.testing.assert_close(run(given, EVERYTHING), expected(given, EVERYTHING), rtol=0, atol=5e-3)
 
 
 def test_the_gradient_of_logits_that_hide_classes(on_triton):
