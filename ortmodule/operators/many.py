@@ -32,4 +32,4 @@ def copy_all(*tensors: Tensor) -> list[Tensor]:
 
 @kernel(ADD_TO_ALL)
 def add_to_all(*tensors: Tensor, number: int) -> Sequence[Tensor]:
-    return internals.add_to_each(tensors, number)  # type: ignore[no-any-return]
+    return internals.each_plus(tensors, number)  # type: ignore[no-any-return]
