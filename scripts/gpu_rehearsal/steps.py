@@ -44,23 +44,33 @@ def count(gpu: Gpu, work: Job, net: Callable[..., Any], step: int, recording: bo
 
 def count_ours(gpu: Gpu, work: Job, batches: int) -> Step:
     """The last of some batches is run again and counted. From two batches on, sizes that differ are symbolic."""
-    net = _wrap(work.model)
+    net = wrap(work.model)
     for step in range(batches):
         count(gpu, work, net, step)
     counts, recorded = (count(gpu, work, net, batches - 1, recording) for recording in (False, True))
     return Step(counts, recorded, _gaps(net), explain(net).programs)
 
 
+def count_inductor(gpu: Gpu, work: Job, batches: int) -> Counts:
+    from .inductor import pretended_inductor  # which takes seconds
+
+    with pretended_inductor(gpu):
+        net = torch.compile(work.model)
+        for step in range(batches):
+            count(gpu, work, net, step)
+        return count(gpu, work, net, batches - 1)
+
+
 def gaps_on_cpu(workload: str, depth: int | None) -> list[str]:
     work = job(workload, depth)
-    net = _wrap(work.model)
+    net = wrap(work.model)
     with torch.autocast("cpu", torch.bfloat16):
         work.loss(net, work.batch(0))
     return _gaps(net)
 
 
-def _wrap(model: nn.Module) -> nn.Module:
-    return ORTModule(model, enable_tuning=False)
+def wrap(model: nn.Module) -> nn.Module:
+    return ORTModule(model, enable_tuning=False, log_level="ERROR")
 
 
 def _gaps(net: nn.Module) -> list[str]:
