@@ -25,9 +25,9 @@ def _widening_addmm(total, a, b, out_dtype, *, out):
 
 
 @contextlib.contextmanager
-def cpu_as_gpu():
-    """The CPU gets a GPU's graphs. Products take cuBLAS's calls, and fused groups run on plain torch."""
-    in_torch = functools.cache(lambda group, device_type: Kernel(group, None))
+def cpu_as_gpu(bind=None):
+    """The CPU gets a GPU's graphs. Products take cuBLAS's calls, and fused groups run on `bind` or on plain torch."""
+    in_torch = functools.cache(lambda group, device_type: Kernel(group, bind))
     with (
         mock.patch.object(values, "GPU_TYPES", {"cpu"}),
         mock.patch("ortmodule.compiler.fusion.groups.kernel_for", in_torch),

@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers as hf
 
-VOCABULARY = 211
+VOCABULARY = 1031  # enough for the projection and the loss to be fused
 
 
 def _text(step, length):

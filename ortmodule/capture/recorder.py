@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.graph.builder import Builder, new_graph
-from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, can_have_gradient, dtype_of, rank_of
+from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, can_have_gradient, dtype_of, is_gpu, rank_of
 from ortmodule.operators.aten import add_aten_node
 from ortmodule.operators.table import ATEN_ON_GPU, TRANSLATIONS
 from ortmodule.private import internals
@@ -63,7 +63,7 @@ class Recorder:
         dtypes = {*map(dtype_of, inputs), *(of.dtype for of in types)}
         if rule is None or not dtypes <= _STANDARD_DTYPES or (self.eager_rng and _draws(op, arguments)):
             return None
-        if op in ATEN_ON_GPU and self.g.device != "cpu" and self.translations is TRANSLATIONS:  # not in an export
+        if op in ATEN_ON_GPU and is_gpu(self.g.device) and self.translations is TRANSLATIONS:  # not in an export
             return None
         if any(isinstance(argument, complex) for argument in arguments):
             return None

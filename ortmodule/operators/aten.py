@@ -32,6 +32,7 @@ from ortmodule.graph.values import (
     device_of,
     dtype_of,
     inputs_of,
+    is_gpu,
     operator_of,
     type_of,
 )
@@ -124,7 +125,7 @@ def _under_autocast(op: Any, autocast: torch.dtype, dtype: torch.dtype, *argumen
 def _shares_nothing(node: ir.Node) -> bool:
     """Whether its results and its gradients are all new tensors, which saves a GPU a launch to copy each."""
     is_known = aten_name(node) in _NORMS_AND_POOLS or "autocast" in node.attributes
-    return is_known and device_of(node.outputs[0]) != "cpu"
+    return is_known and is_gpu(device_of(node.outputs[0]))
 
 
 @binder(ATEN)
@@ -143,7 +144,7 @@ def _prepare(node: ir.Node, record: bool) -> Call:
     keywords, is_view = internals.keyword_names(op), internals.may_alias(op) and not _shares_nothing(node)
     if record and op is torch.ops.aten.gru.input:
         op = recurrent.gru
-    if record and attributes["operator"] == _LOOP_OVER_EXPERTS and device_of(node.outputs[0]) != "cpu":
+    if record and attributes["operator"] == _LOOP_OVER_EXPERTS and is_gpu(device_of(node.outputs[0])):
         op = grouped.grouped_product
     if attributes["operator"] == "_assert_async":
         op = functools.partial(_check, op)

@@ -9,8 +9,8 @@ pytest.importorskip("triton")
 
 from ortmodule import ORTModule, explain
 from scripts.gpu_rehearsal import steps
-from scripts.gpu_rehearsal.budgets import broken_budgets
 from scripts.gpu_rehearsal.backward import backward
+from scripts.gpu_rehearsal.budgets import broken_budgets
 from scripts.gpu_rehearsal.counts import Counts
 from scripts.gpu_rehearsal.device import pretended_gpu
 from small_models import Program

@@ -29,6 +29,8 @@ __all__ = [
 ]
 
 MOST_CLASSES = 1 << 24  # their numbers are compared as floats
+# Multiplications in one product. At a GPU's nominal rate, all of a smaller loss takes about 0.1 ms, as does a wait.
+_LEAST_WORK_FOR_A_WAIT = 1 << 33
 _MOST_LABELLED = 0.97  # beyond this share, gathering the labelled rows costs more than the others do
 
 
@@ -59,7 +61,7 @@ def backward(
     if wanted[1]:
         dweight = buffers.empty(weight.shape, dweight_dtype or weight.dtype, weight.device)
     if wanted[2] and bias is not None:
-        dbias = bias.new_zeros(bias.shape)
+        dbias = (bias.new_empty if len(rows) else bias.new_zeros)(bias.shape)
     sum_dtype = x.dtype if problem.step >= problem.classes and not x.is_cpu else torch.float32
     gradients = back_end(problem).gradients
     for classes, dz, column_sums in gradients(problem, dloss, statistics, x.dtype, True, dbias is not None):
@@ -96,7 +98,7 @@ def rows_with_gradients(dloss: Tensor, rows: Tensor, statistics: Tensor, options
 
 def _rows_to_use(operands: Operands, options: Options, needed: Tensor | None) -> Tensor:
     labels = operands.labels
-    if options.skips_rows and not (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if options.skips_rows and (not labels.is_cuda or _may_wait(operands)):
         is_used = labels != options.ignore_index
         if needed is not None and operands.x.dtype != torch.float16:  # whose logits overflow with finite operands
             is_used &= needed | _may_fail(operands)
@@ -104,6 +106,11 @@ def _rows_to_use(operands: Operands, options: Options, needed: Tensor | None) ->
         if len(rows) <= _MOST_LABELLED * len(labels):
             return rows
     return torch.arange(len(labels), device=labels.device)
+
+
+def _may_wait(operands: Operands) -> bool:
+    work = len(operands.labels) * operands.weight.numel()
+    return work >= _LEAST_WORK_FOR_A_WAIT and not torch.cuda.is_current_stream_capturing()
 
 
 def _may_fail(operands: Operands) -> Tensor:

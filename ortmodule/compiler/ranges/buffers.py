@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graph_transformers.inference import constant_of
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import HOST, INT64, device_of, inputs_of, operator_of, shape_of, type_of
+from ortmodule.graph.values import INT64, device_of, inputs_of, is_gpu, operator_of, shape_of, type_of
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.many import ADD_TO_ALL, COPY_ALL
 from ortmodule.settings import Settings
@@ -61,4 +61,4 @@ def _counter_step(node: ir.Node) -> int | None:
 
 
 def _is_input_on_gpu(value: ir.Value) -> bool:
-    return value.is_graph_input() and device_of(value) not in ("cpu", HOST)
+    return value.is_graph_input() and is_gpu(device_of(value))

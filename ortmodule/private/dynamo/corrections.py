@@ -23,6 +23,7 @@ from ortmodule.private.names import optional, private
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
 MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
 QUANTIZATION = str(Path(torch.__file__).parent / "ao")
+_SCANS = str(Path(torch.__file__).parent / "_higher_order_ops" / "associative_scan.py")
 
 unimplemented = private("torch._dynamo.exc.unimplemented")
 compile_context = private("torch._guards.CompileContext.try_get", "sequence_lengths")
@@ -70,6 +71,7 @@ CORRECTIONS = {
     "parameter_lists": Correction("a function that unpacks a ParameterList is not captured", NOTHING),
     "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
     "cuda_autocast": Correction("under CUDA's autocast, interpolation and recurrent layers end the graph", NOTHING),
+    "scans": Correction("a graph with an associative scan on a GPU is not captured", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
     "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),
 }
@@ -219,6 +221,15 @@ def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any
             is_alike = all((x.dtype, x.device) == (result.dtype, result.device) for x in (out, *operands))
             if is_alike and result.shape == out.shape and not (result.requires_grad or out.requires_grad):
                 return given[0].call_method(tx, "copy_", [product], {})
+    return original(function, tx, args, kwargs)
+
+
+@corrects("scans", "variables.UserFunctionVariable.call_function")
+def _scan(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The pointwise mode is an operator that only Inductor can compile. The generic mode is made of plain ones."""
+    code = function.get_code()
+    if code.co_name == "associative_scan" and code.co_filename == _SCANS:
+        args, kwargs = args[:4], {**kwargs, "combine_mode": variables.ConstantVariable.create("generic")}
     return original(function, tx, args, kwargs)
 
 

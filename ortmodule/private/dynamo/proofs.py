@@ -21,6 +21,7 @@ from ortmodule.private import autocast
 from ortmodule.private.names import private
 
 _cache_entries = private("torch._C._dynamo.eval_frame._debug_get_cache_entry_list", "release")
+_associative_scan = private("torch._higher_order_ops.associative_scan.associative_scan", "scans")
 
 Captured = Callable[..., Any]
 
@@ -243,6 +244,12 @@ def cuda_autocast(captured: Captured) -> bool:
     run, x = captured(lambda x: nn.functional.interpolate(x, 2).dtype), _ones(1).view(1, 1, 1).bfloat16()
     with mock.patch.object(autocast, "DEVICES", {"cpu"}), torch.autocast("cpu", torch.bfloat16):
         return bool(run(x) == torch.float32)
+
+
+def scans(captured: Captured) -> bool:
+    run = captured(lambda x: _associative_scan(torch.mul, x, 0, combine_mode="pointwise"))
+    run.trace_only(_ones())
+    return "mul" in run.operators and "associative_scan" not in run.operators and not run.causes
 
 
 def fewer_guards(captured: Captured) -> bool:

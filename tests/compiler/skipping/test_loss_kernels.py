@@ -121,6 +121,7 @@ def test_on_a_gpu_bytes_grow_with_the_rows_and_launches_do_not():
 
 def test_on_a_gpu_the_host_waits_once_and_never_in_a_cuda_graph():
     assert counted(512).waits == {"nonzero": 1} and not counted(512, recording=True).waits
+    assert not counted(512, width=64, classes=2048).waits  # the wait would outlast the rows that it can save
 
 
 @pytest.mark.gpu
