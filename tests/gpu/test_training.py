@@ -20,10 +20,12 @@ MODELS = ["bert", "llama", "vit", "resnet"]
 
 
 @pytest.fixture
-def precision(request, monkeypatch):
-    for switches in torch.backends.cuda.matmul, torch.backends.cudnn:
-        monkeypatch.setattr(switches, "allow_tf32", request.param == "tf32")
-    return PRECISIONS[request.param]
+def precision(request):
+    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = products.fp32_precision, cudnn.conv.fp32_precision
+    products.fp32_precision = cudnn.conv.fp32_precision = "tf32" if request.param == "tf32" else "ieee"
+    yield PRECISIONS[request.param]
+    products.fp32_precision, cudnn.conv.fp32_precision = before
 
 
 @contextlib.contextmanager
