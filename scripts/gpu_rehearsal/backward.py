@@ -76,6 +76,10 @@ def _call(node: Any, arrived: dict[int, Tensor]) -> list[Tensor | None]:
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         results = node(*gradients)
         return list(results) if isinstance(results, tuple) else [results]
+    if node.name() == "CompiledFunctionBackward":  # torch.compile's, which wants zeros for the results that are unused
+        for slot, like in enumerate(node._input_metadata):
+            if gradients[slot] is None and like.shape:
+                gradients[slot] = torch.zeros(like.shape, dtype=like.dtype, device="cuda")
     results = node.apply(*gradients)
     # A Python function answers for all its arguments, and has edges for its tensors only.
     wanted = (

@@ -41,7 +41,9 @@ def _attention(
 
 def _grouped_product(a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: None = None) -> Tensor:
     """But for bfloat16, ATen copies the offsets to the host and loops over the groups."""
-    groups = list(itertools.starmap(slice, itertools.pairwise([0, *offs.cpu().tolist()])))
+    groups = list(
+        itertools.starmap(slice, itertools.pairwise([0, *aten._to_copy(offs, device=torch.device("cpu")).tolist()]))
+    )
     if b.dim() == 2:
         out = a.new_empty(len(groups), len(a), b.shape[1])
         parts = [(a[:, rows], b[rows], out[group]) for group, rows in enumerate(groups)]

@@ -31,9 +31,10 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 @contextlib.contextmanager
 def pretended_inductor(gpu: Gpu) -> Iterator[None]:
-    """Padding of products is off, since it is decided by timing."""
+    """Padding of products and folding of constants are off, since they run kernels."""
     with (
-        config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False, size_asserts=False),
+        config.patch(fx_graph_cache=False, compile_threads=1, size_asserts=False),
+        config.patch(shape_padding=False, joint_graph_constant_folding=False),
         mock.patch.object(AsyncCompile, "triton", lambda _, name, *__, **___: Binary(gpu, name.rpartition("_")[0])),
         mock.patch.multiple(
             torch._C._dynamo.guards,
