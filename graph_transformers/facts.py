@@ -91,6 +91,7 @@ class GraphFacts(Facts):
     __slots__ = ()
     module = Fact("", str)  # the name of the class or function that it was captured from
     mode = Fact("", str)  # "training" or "inference"
+    sizes = Fact[dict[str, int]]({})  # the large ones among its symbolic sizes, as they were in the first call
     work = Fact(0)  # the multiplications of forward's matrix products and their like, at the sizes of the first call
 
 

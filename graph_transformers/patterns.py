@@ -121,6 +121,7 @@ class Rule:
     name: str
     doc: str
     file: str
+    text: str  # the table that it was read from
     ends: tuple[Line, ...]  # the lines that no other line reads; matching starts at the first
     anchor: Line | None  # where matching starts instead, and where the replacement goes
     inputs: tuple[str, ...]

@@ -142,6 +142,7 @@ class _RuleReader:
             name=self.name,
             doc=self.table.get("doc", ""),
             file=self.file,
+            text=repr(self.table),
             ends=ends,
             anchor=self.read_anchor(ends, lines),
             inputs=inputs,

@@ -48,7 +48,7 @@ class ORTModule(nn.Module):
 
     def __init__(self, module: nn.Module, debug_options: DebugOptions | None = None, **settings: Any) -> None:
         forward, module = replaced_forward(module) if isinstance(module, ORTModule) else None, unwrap(module)
-        session = Session(type(module).__name__, resolve(debug_options, settings))
+        session = Session(type(module).__name__, resolve(debug_options, settings), module)
         state = module, session, Entries(module, session), (debug_options, settings), None
         for name, value in zip(("__dict__", *_SLOTS), (vars(module), *state)):
             object.__setattr__(self, name, value)

@@ -1,5 +1,7 @@
 """Every test runs with fallback off and a fixed seed, unless it is marked otherwise."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -16,6 +18,8 @@ def strict_and_seeded(request, monkeypatch):
         monkeypatch.delenv("ORTMODULE_FALLBACK_POLICY", raising=False)
     else:
         monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
+    # A test that looks into a compilation must see it happen.
+    monkeypatch.setenv("ORTMODULE_CACHE_GRAPHS", os.environ.get("ORTMODULE_CACHE_GRAPHS", "0"))
     torch.manual_seed(0)
 
 

@@ -73,7 +73,7 @@ def step(model, left_out):
         def __init__(self, graph, rules, *rest):
             kept = {head: [rule for rule in own if rule.name not in left_out] for head, own in rules.items()}
             super().__init__(graph, kept, *rest)
-            outcomes.append(self.outcome)
+            outcomes.append(self)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rewriter, "_Rewriter", Rewriter)

@@ -48,6 +48,7 @@ LEVELS = [
     ["operators"],
     ["capture", "compiler", "executor"],
     ["reports"],
+    ["store"],
     ["session"],
     ["function"],
     ["wrapper", "backend"],

@@ -1,4 +1,4 @@
-"""The folder that keeps compiled kernels and kernel choices between runs.
+"""The folder that keeps kernels, kernel choices and graphs between runs.
 
 An entry ends in a checksum and appears by rename, so a reader sees all of it or nothing. The cache only ever saves
 time: whatever goes wrong with it, `read` finds nothing and `write` does nothing.
@@ -11,9 +11,13 @@ import stat
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 MAX_BYTES = 512 << 20
+PATIENCE_SECONDS = 600.0  # for another process that makes an entry
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _chosen_dir: Path | None = None
@@ -64,10 +68,8 @@ def read(name: str) -> bytes | None:
 def write(name: str, data: bytes) -> None:
     folder = _entries_dir()
     with contextlib.suppress(OSError):
-        for level in (folder.parent, folder):
-            level.mkdir(0o700, parents=True, exist_ok=True)
-            if not _is_private(level):
-                return
+        if not _make_private(folder):
+            return
         with tempfile.TemporaryDirectory(dir=folder) as staging:
             staged = Path(staging, name)
             staged.touch(0o600)
@@ -76,6 +78,33 @@ def write(name: str, data: bytes) -> None:
         _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - len(data) - _CHECKSUM_BYTES
         if _bytes_until_trim[folder] < 0:
             _bytes_until_trim[folder] = MAX_BYTES - _trim(folder)
+
+
+@contextlib.contextmanager
+def first_come(kind: str, name: str) -> Iterator[None]:
+    """Of the processes that want to make one entry, the first goes on. The others wait for it, and then look again.
+
+    If they find nothing, they work side by side. There are 256 locks for each `kind`, which may be nested in another.
+    """
+    folder = cache_dir() / "locks"
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):  # a time-out is one, and some disks have no locks
+            if _make_private(folder):
+                lock = filelock.FileLock(folder / f"{kind}-{key(name)[:2]}", mode=0o600)
+                try:
+                    held.enter_context(lock.acquire(blocking=False))
+                except filelock.Timeout:
+                    lock.acquire(PATIENCE_SECONDS)
+                    lock.release()
+        yield
+
+
+def _make_private(folder: Path) -> bool:
+    for level in (folder.parent, folder):
+        level.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(level):
+            return False
+    return True
 
 
 def _entries_dir() -> Path:

@@ -182,9 +182,19 @@ if hasattr(os, "register_at_fork"):
 
 def _build(source: str) -> ctypes.CDLL:
     name = f"{cache.key(fingerprint(), source)}.so"
-    if cached := cache.find(name):
-        with contextlib.suppress(OSError):  # trimmed just now, or on a disk mounted noexec
-            return ctypes.CDLL(str(cached))
+    if library := _cached(name):
+        return library
+    with cache.first_come("library", name):
+        return _cached(name) or _build_anew(name, source)
+
+
+def _cached(name: str) -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):  # trimmed just now, or on a disk mounted noexec
+        return ctypes.CDLL(str(file)) if (file := cache.find(name)) else None
+    return None
+
+
+def _build_anew(name: str, source: str) -> ctypes.CDLL:
     with _state.compiler_slots, tempfile.TemporaryDirectory(prefix="ortmodule-") as folder:
         source_file, binary = Path(folder, "kernel.cpp"), Path(folder, name)
         source_file.write_text(source, encoding="utf-8")

@@ -12,10 +12,9 @@ from torch import Tensor, fx, nn
 
 from graph_transformers.facts import Role, facts
 from ortmodule.capture.aliases import Alias
-from ortmodule.capture.interpreter import Interpreter, fake_like, tracing
-from ortmodule.capture.layouts import GradientLayouts
+from ortmodule.capture.interpreter import Interpreter, tracing
 from ortmodule.capture.recorder import Recorder
-from ortmodule.capture.symbols import SYMBOLIC, Symbols
+from ortmodule.capture.symbols import SYMBOLIC, Symbols, fake_like
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable
 from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf, root_of
@@ -35,13 +34,9 @@ class Label(NamedTuple):
     is_state: bool = False  # a parameter or a buffer
 
 
-class Exported(NamedTuple):
-    graph: ir.Graph
-    boundary: Boundary
-    layouts: GradientLayouts
-
-
-def export(module: fx.GraphModule, inputs: Sequence[Any], known: Mapping[int, Label], eager_rng: bool) -> Exported:
+def export(
+    module: fx.GraphModule, inputs: Sequence[Any], known: Mapping[int, Label], eager_rng: bool
+) -> tuple[ir.Graph, Boundary]:
     """`known` has the labels of the real `inputs`, by id, as far as the caller knows them."""
     placeholders = module.graph.find_nodes(op="placeholder")
     for x in inputs:
@@ -81,8 +76,8 @@ def export(module: fx.GraphModule, inputs: Sequence[Any], known: Mapping[int, La
         graph.outputs.append(shown := tracer.recorder.g.Identity(view, like=view))
         shown.name, facts(shown).role = f"output-{len(graph.outputs) - 1}", Role.VIEW
     facts(graph).mode = "training" if trains or not differentiable.isdisjoint(views) else "inference"
-    facts(graph).work = tracer.work
-    return Exported(graph, boundary, GradientLayouts(module, inputs, boundary))
+    facts(graph).work, facts(graph).sizes = tracer.work, symbols.large_sizes()
+    return graph, boundary
 
 
 def _mark_changeable(module: fx.GraphModule, graph: ir.Graph, boundary: Boundary, results: Sequence[Any]) -> None:

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, fx
 
 from ortmodule.capture.recorder import Recorder
-from ortmodule.capture.symbols import SYMBOLIC, Symbols
+from ortmodule.capture.repeats import Repeats
+from ortmodule.capture.symbols import SYMBOLIC, Symbols, fake_like
 from ortmodule.capture.tracer import Tracer
-from ortmodule.fallback import Uncapturable, is_users
+from ortmodule.fallback import Uncapturable
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
 from ortmodule.private import internals
 from ortmodule.private.dynamo.corrections import CALL_SITE
+from ortmodule.private.dynamo.traced import users_line_of
 from ortmodule.private.fakes import (
     HigherOrderOperator,
     below_autograd,
@@ -41,6 +43,7 @@ class Interpreter(fx.Interpreter):
         self.compares = compares  # whether the FX nodes' examples were made in the gradient mode that they run in
         self.hidden_writes: list[tuple[fx.Node, str]] = []
         self._autocasts: list[Any] = []
+        self._repeats = Repeats(module.graph, tracer)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -53,7 +56,14 @@ class Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output", "get_attr"):
             return super().run_node(n)
-        place = self.recorder.g.facts.source = _users_line(n)
+        if n not in self._repeats.done:
+            self._repeats.before(n, self.env)
+        result = self._repeats.done.pop(n) if n in self._repeats.done else self._run_alone(n)
+        self._repeats.after(n, self.env, result)
+        return result
+
+    def _run_alone(self, n: fx.Node) -> Any:
+        place = self.recorder.g.facts.source = users_line_of(n)
         writes = self.tracer.hidden_writes
         try:
             result = self._run_call(n)
@@ -195,10 +205,6 @@ def _trace_backward(
     return graph, [tracer.recorder.g.Identity(tracer.read(dx)) if isinstance(dx, Tensor) else None for dx in gradients]
 
 
-def fake_like(example: Tensor) -> Tensor:
-    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
-
-
 @contextlib.contextmanager
 def tracing(fake_mode: Any = None) -> Iterator[Symbols]:
     """Fake tensors (by default Dynamo's), no autograd, and the caller's autocast; all undone afterwards."""
@@ -227,12 +233,3 @@ def has_tensors(module: fx.GraphModule) -> bool:
     return any(
         isinstance(x, Tensor) for node in calls for x in internals.leaves(node.meta.get("example_value"))
     ) or any(node.meta.get("example_value") is None and node.all_input_nodes for node in calls)
-
-
-def first_line_of(module: fx.GraphModule) -> str:
-    return next(filter(None, map(_users_line, module.graph.nodes)), "")
-
-
-def _users_line(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return ":".join(next((frame for frame in reversed(frames) if is_users(frame[0])), frames[-1] if frames else ()))

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from ortmodule.capture.symbols import SYMBOLIC, memory_order
+from ortmodule.capture.symbols import memory_order
 from ortmodule.graph.compiled import Boundary, Output
-from ortmodule.private.fakes import FakeTensorMode, unset_fake_temporarily
+from ortmodule.private.dynamo.traced import Traced
+from ortmodule.private.fakes import FakeTensorMode
 
 
 class _Layout(NamedTuple):
@@ -31,12 +32,16 @@ class _Layout(NamedTuple):
 
 
 class GradientLayouts:
-    def __init__(self, module: fx.GraphModule, arguments: Sequence[Any], boundary: Boundary) -> None:
-        self._module, self._boundary = module, boundary
-        self._makers = list(map(_maker_of, arguments))
+    def __init__(self, traced: Traced, boundary: Boundary) -> None:
+        self._traced, self._boundary = traced, boundary
+        self._known: dict[Any, dict[int, list[int]]] = {}
+        self.makers: list[Callable[[], Any]] | None = None
+
+    def observe(self, arguments: Sequence[Any]) -> None:
+        """Of the first call."""
         devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         self._autocasts = {device: torch.get_autocast_dtype(device) for device in devices}
-        self._known: dict[Any, dict[int, list[int]]] = {}
+        self.makers = list(map(_maker_of, arguments))
 
     def orders(self, strides: Mapping[int, Sequence[int]]) -> dict[int, list[int]]:
         """From the strides of the gradients that have arrived, by output, to an order of axes by input."""
@@ -48,14 +53,14 @@ class GradientLayouts:
         return self._known[arrived]
 
     def _find(self, arrived: Mapping[int, _Layout]) -> dict[int, list[int]]:
-        boundary = self._boundary
+        boundary, module = self._boundary, self._traced.module
         with FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
-            arguments = [make() for make in self._makers]
+            arguments = [make() for make in self.makers or ()]
             written = {update.position for update in boundary.updates}
             with contextlib.ExitStack() as stack:
                 for device, dtype in self._autocasts.items():
                     stack.enter_context(torch.autocast(device, dtype))
-                results = self._module.forward(*(x.clone() if i in written else x for i, x in enumerate(arguments)))
+                results = module.forward(*(x.clone() if i in written else x for i, x in enumerate(arguments)))
             ends = [(y, result) for y, result in zip(results, boundary.results) if _requires_grad(y)]
             given = {y: arrived[r.index].like(y) for y, r in ends if type(r) is Output and r.index in arrived}
             given = given or {y: y.new_empty(y.shape) for y, _ in ends}  # the results are views of what arrived
@@ -71,10 +76,8 @@ def _requires_grad(x: Any) -> bool:
 def _maker_of(x: Any) -> Callable[[], Any]:
     """Makes the like of an argument, and does not hold it."""
     if not isinstance(x, Tensor):
-        number = x.node.hint if isinstance(x, SYMBOLIC) else x
-        return lambda: number
+        return lambda: x
     if x.is_cpu and x.dtype == torch.float64 and not (x.dim() or x.requires_grad):  # a Python float, which is read
-        with unset_fake_temporarily():
-            return functools.partial(torch.tensor, x.item(), dtype=x.dtype)
+        return functools.partial(torch.tensor, x.item(), dtype=x.dtype)
     options = {"dtype": x.dtype, "device": x.device, "requires_grad": x.requires_grad}
     return functools.partial(torch.empty_strided, x.shape, x.stride(), **options)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.sizes import is_computable
+from ortmodule.graph.sizes import USUAL_SIZE, is_computable
 from ortmodule.graph.values import DOUBLE, INT64, ONNX_DTYPES, Dim, Type
 from ortmodule.private.work import hint
 
@@ -22,6 +22,7 @@ class Symbols:
         self._is_guarded = is_guarded  # whether a call that breaks a guard gets a graph of its own
         self._names: dict[str, str] = {}
         self._dims: dict[Any, Dim] = {}
+        self._hints: dict[str, int] = {}
 
     def define(self, number: Any, name: str) -> bool:
         """Name `number`, if it is a lone symbol that has no name yet."""
@@ -43,8 +44,12 @@ class Symbols:
             is_fixed = expression.is_number or (self._is_guarded and size.node.hint in (0, 1))
             known = int(guard_scalar(size)) if is_fixed else None
             text = self._text(expression) or f"size{len(self._dims)}"
+            self._hints[text] = hint(size)
             self._dims[expression] = ir.SymbolicDim(text) if known is None else known
         return self._dims[expression]
+
+    def large_sizes(self) -> dict[str, int]:
+        return {text: size for text, size in self._hints.items() if size > USUAL_SIZE and not text.isdigit()}
 
     def number(self, g: Builder, number: Any) -> Any:
         """A value that computes `number`; or, where there is none, its present value and a guard on that."""
@@ -67,6 +72,10 @@ class Symbols:
             return None
         text = self.in_words(expression)
         return text if is_computable(text) else None
+
+
+def fake_like(example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -28,6 +28,7 @@ from ortmodule.compiler.training.stages import split_backward
 from ortmodule.compiler.training.zero_rows import mark_zero_rows
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.compiled import Boundary, Compiled
+from ortmodule.graph.sizes import estimating_for
 from ortmodule.graph.values import is_training, operator_of
 from ortmodule.operators import contests
 from ortmodule.operators.host import place_on_host
@@ -64,9 +65,9 @@ FORWARD: list[Pass | str] = [
     _tidy,
     "post_processed",
     _drop_views,
-    start_compiling,
     apply_user_rules,
     fuse_attention,
+    start_compiling,
     hoist_slices,
     rules("forward/rules"),
     seed_dropouts,
@@ -109,10 +110,12 @@ RANGE: list[Pass | str] = [
 def compile_graph(graph: ir.Graph, boundary: Boundary, settings: Settings, observe: Observer) -> Compiled:
     trains = is_training(graph)
     passes = [*FORWARD, *(TRAINING if trains else INFERENCE), always(place_on_host), "execution_model"]
-    outcome = run_passes(graph, passes, settings, observe)
-    stages = split_backward(graph) if trains else []
+    with estimating_for(graph):
+        outcome = run_passes(graph, passes, settings, observe)
+        stages = split_backward(graph) if trains else []
     return Compiled(graph, boundary, stages, outcome.fired, list(map(str, outcome.near_misses)))
 
 
 def lower(graph: ir.Graph, settings: Settings, observe: Observer) -> None:
-    run_passes(graph, RANGE, settings, observe)
+    with estimating_for(graph):
+        run_passes(graph, RANGE, settings, observe)

@@ -1,39 +1,83 @@
-"""Starts the compiler on the hand-written kernels that a graph will ask for, while Python is busy with its passes."""
+"""Starts the compiler on the hand-written kernels that will be asked for, while Python is busy with other things.
 
-from collections.abc import Iterator
+These are guesses, and only about time: a kernel that is missed here is compiled on first use.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
 
 import onnx_ir as ir
+import torch
+from torch import nn
 
-from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, is_training, shape_of
+from graph_transformers.facts import facts
+from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
 from ortmodule.settings import Settings
 from ortmodule_kernels import toolchain
+from ortmodule_kernels.attention import cpp as attention
 from ortmodule_kernels.convolution import winograd
 from ortmodule_kernels.convolution.native import cpp_source
+from ortmodule_kernels.generated.cpp import DRIVER
 from ortmodule_kernels.matmul import native
 
-_FILES = {"BatchNormalization": "batch_norm.cpp", "MaxPool": "max_pool.cpp", "Conv": "unfold.cpp"}
+_FILES = {
+    "BatchNormalization": "batch_norm.cpp",
+    "MaxPool": "max_pool.cpp",
+    "Conv": "unfold.cpp",
+    "Depthwise": "depthwise.cpp",
+}
+
+
+def start_for_module(module: nn.Module) -> None:
+    """From its weights. Where there is a GPU, a module on the CPU is probably on its way there."""
+    weights = [x for x in nn.Module.parameters(module) if not nn.parameter.is_lazy(x) and x.is_cpu and x.dim() > 1]
+    if weights and not torch.cuda.is_available() and toolchain.compiler():
+        dtype = _autocast(weights[0].dtype)
+        kinds = {
+            "MatMul" if x.dim() == 2 else "Winograd" if x.shape[1] > 3 and x.shape[2:] == (3, 3) else ""
+            for x in weights
+        }
+        _start(sorted(kinds), dtype, torch.is_grad_enabled(), DRIVER)
+
+
+def start_for_call(target: Any, arguments: Any) -> None:
+    """From a call that Dynamo is tracing."""
+    is_attention = target is nn.functional.scaled_dot_product_attention and arguments
+    if is_attention and (query := arguments[0].node.meta["example_value"]).is_cpu:
+        _start(["Attention"], _autocast(query.dtype), trains=False)
 
 
 def start_compiling(graph: ir.Graph, _: Settings) -> None:
-    """A guess, and only about time: a kernel that is missed here is compiled on first use."""
-    trains = is_training(graph)
-    on_cpu = (node for node in graph if node.op_type in (*_FILES, "MatMul") and device_of(node.outputs[0]) == "cpu")
-    toolchain.start(dict.fromkeys(source for node in on_cpu for source in _sources(node, trains)))
+    for node in graph:
+        if (kind := _kind_of(node)) and device_of(node.outputs[0]) == "cpu":
+            _start([kind], TORCH_DTYPES[dtype_of(node.outputs[0])], facts(graph).mode == "training")
 
 
-def _sources(node: ir.Node, trains: bool) -> Iterator[str]:
-    dtype = TORCH_DTYPES[dtype_of(node.outputs[0])]
-    if dtype not in toolchain.CPP_TYPES:
-        return
-    if node.op_type == "MatMul":
-        yield native.source(dtype)
-    elif node.attributes.get_int("group", 1) > 1:
-        yield cpp_source("depthwise.cpp", dtype)
-    elif node.op_type == "Conv" and shape_of(inputs_of(node)[1])[2:] == (3, 3) and _has_unit_strides(node):
-        yield from (winograd.source(dtype, side) for side in ((2, 4) if trains else (2,)))
-    else:
-        yield cpp_source(_FILES[node.op_type], dtype)
+def _autocast(dtype: torch.dtype) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
 
 
-def _has_unit_strides(node: ir.Node) -> bool:
-    return set(node.attributes.get_ints("strides", [1])) == {1}
+def _kind_of(node: ir.Node) -> str | None:
+    if node.op_type != "Conv":
+        return node.op_type if node.op_type in (*_FILES, "MatMul", "Attention") else None
+    if node.attributes.get_int("group", 1) > 1:
+        return "Depthwise"
+    has_unit_strides = set(node.attributes.get_ints("strides", [1])) == {1}
+    return "Winograd" if has_unit_strides and shape_of(inputs_of(node)[1])[2:] == (3, 3) else "Conv"
+
+
+def _start(kinds: Iterable[str], dtype: torch.dtype, trains: bool, *first: str) -> None:
+    if dtype in toolchain.CPP_TYPES:
+        toolchain.start([*first, *(source for kind in kinds if kind for source in _sources(kind, dtype, trains))])
+
+
+@functools.cache
+def _sources(kind: str, dtype: torch.dtype, trains: bool) -> list[str]:
+    if kind == "Winograd":
+        return [winograd.source(dtype, side) for side in ((2, 4) if trains else (2,))]
+    return [
+        cpp_source(_FILES[kind], dtype)
+        if kind in _FILES
+        else {"MatMul": native, "Attention": attention}[kind].source(dtype)
+    ]

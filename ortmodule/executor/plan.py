@@ -72,8 +72,8 @@ class Plan:
         return state.run_to([name_of(value) for value in self.graph.outputs])
 
     def _compile(self, cut: Cut) -> "Range":
-        if cut in self._lowered:
-            return self._emit(cut, self._lowered[cut])
+        if (lowered := self._lowered.get(cut)) is not None:
+            return self._emit(cut, lowered)
         lowered = self._extract(cut)
         try:
             if self.lower:
@@ -100,6 +100,7 @@ class Plan:
             if value not in fed and (value.is_graph_input() or operator_of(value.producer()) == YIELD):
                 raise KeyError(f"{value.name!r} is needed, and is neither fed nor live")
         graph = extract(cut.name, nodes, inputs, outputs)
+        facts(graph).copy_from(self.graph)
         for value in graph.inputs:
             facts(value).donated = value.name in cut.donated
         missing = _drop_absent(graph, {v for v in graph.inputs if v.name in cut.absent}) if cut.absent else []

@@ -1,6 +1,7 @@
 """Graphs as ONNX models, and a `Compiled` as an archive of such models and one JSON file."""
 
 import dataclasses
+import hashlib
 import io
 import json
 import zipfile
@@ -13,8 +14,9 @@ from onnx_ir.passes.common import NameFixPass
 
 from graph_transformers import attach_functions
 from graph_transformers.facts import facts
+from graph_transformers.inference import array_key, attributes_key, subgraphs_of
 from ortmodule.graph import compiled
-from ortmodule.graph.compiled import Compiled
+from ortmodule.graph.compiled import Compiled, Lowered
 
 IR_VERSION = 11
 
@@ -29,15 +31,30 @@ def to_proto(graph: ir.Graph) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def dumps(value: Compiled) -> bytes:
-    for lowered in value.ranges.values():  # a node may repeat the name of a value that is fed in its place
-        NameFixPass()(ir.Model(lowered.graph, ir_version=IR_VERSION))
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+def digest_of(graph: ir.Graph) -> str:
+    """Equal for two graphs that differ at most in the sizes of their first calls."""
+    digest = hashlib.sha256(repr((facts(graph).module, facts(graph).mode, dict(graph.opset_imports))).encode())
+    for value in graph.initializers.values():
+        digest.update(repr((value.name, array_key(value.const_value.numpy()))).encode())  # type: ignore[union-attr]
+    digest.update(repr([list(map(_value_key, values)) for values in (graph.inputs, graph.outputs)]).encode())
+    for node in graph:
+        inputs, outputs = [value and value.name for value in node.inputs], list(map(_value_key, node.outputs))
+        attributes = list(map(digest_of, subgraphs_of(node))) or attributes_key(node)
+        digest.update(repr((node.domain, node.op_type, inputs, outputs, attributes, node.metadata_props)).encode())
+    return digest.hexdigest()
+
+
+def _value_key(value: ir.Value) -> Any:
+    return value.name, int(value.dtype or 0), str(value.shape), value.metadata_props
+
+
+def dumps(value: Compiled | Lowered) -> bytes:
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(_INDEX, json.dumps(_encode(value, archive)))
     return file.getvalue()
 
 
-def loads(data: bytes) -> Compiled:
+def loads(data: bytes) -> Any:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return json.loads(archive.read(_INDEX), object_hook=lambda tagged: _decode(tagged, archive))
 
@@ -55,6 +72,10 @@ def _encode(x: Any, archive: zipfile.ZipFile) -> Any:
             return {"dict": _encode(list(map(list, x.items())), archive)}
         case torch.dtype() | torch.memory_format():
             return {"torch": str(x).removeprefix("torch.")}
+        case Lowered(graph):  # in which a node may repeat the name of a value that is fed in its place
+            names = [value.name for node in graph for value in node.outputs]
+            if len({*names, *(value.name for value in graph.inputs)}) < len(names) + len(graph.inputs):
+                NameFixPass()(ir.Model(graph, ir_version=IR_VERSION))
         case ir.Graph():
             for node in x.all_nodes():
                 floats = {name: a.value for name, a in node.attributes.items() if a.type == ir.AttributeType.FLOAT}

@@ -1,14 +1,20 @@
 """Symbolic sizes. A dimension's text is a Python expression over symbols, and is computed by ordinary ONNX nodes."""
 
 import ast
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import onnx_ir as ir
 
+from graph_transformers.facts import facts
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Dim
+
+USUAL_SIZE = 64  # of a symbolic axis, unless it was larger in the first call
+_large_sizes = contextvars.ContextVar[dict[str, int]]("large_sizes")
 
 
 class Builder(Protocol):
@@ -125,4 +131,14 @@ def product_of(dims: Sequence[Dim]) -> Dim:
 
 def estimated_size(shape: Iterable[Dim]) -> int:
     """A number of elements that is good enough to tell large values from small ones."""
-    return math.prod(dim if isinstance(dim, int) else 64 for dim in shape)
+    known = _large_sizes.get({})
+    return math.prod(dim if isinstance(dim, int) else known.get(dim.value or "", USUAL_SIZE) for dim in shape)
+
+
+@contextlib.contextmanager
+def estimating_for(graph: ir.Graph) -> Iterator[None]:
+    token = _large_sizes.set(facts(graph).sizes)
+    try:
+        yield
+    finally:
+        _large_sizes.reset(token)

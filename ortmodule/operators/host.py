@@ -31,7 +31,7 @@ def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> list[int]:
 
 @kernel("Size")
 def size(x: Tensor) -> int:
-    return x.numel()
+    return math.prod(x.shape)
 
 
 @kernel("ortmodule::Item")

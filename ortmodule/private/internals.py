@@ -27,6 +27,7 @@ after_backward = private("torch.autograd.Variable._execution_engine.queue_callba
 unobserved = Audit.paused
 set_grad_mode = private("torch._C._set_grad_enabled")
 without_modes = private("torch.utils._python_dispatch._disable_current_modes")
+without_saved_tensor_hooks = private("torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing")
 without_autocast = private("torch._C._DisableAutocast")
 is_profiling = private("torch._C._autograd._profiler_enabled")
 is_dispatched = private("torch._C._dispatch_has_kernel")

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -20,6 +21,17 @@ from ortmodule.private.fakes import HigherOrderOperator
 
 class FailsInBackward(Uncapturable):
     """Eager's backward raises its in-place error, which is the user's to see."""
+
+
+class StandIn(torch.autograd.Function):
+    """On fake tensors, for a block that is not run: it has results of the same `kinds`, and saves what that saves."""
+
+    @staticmethod
+    def forward(ctx: Any, kinds: Sequence[Any], saved: Sequence[bool], *inputs: Any) -> Any:
+        results = [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device, _ in kinds]
+        ctx.mark_non_differentiable(*(x for x, (*_, requires_grad) in zip(results, kinds) if not requires_grad))
+        ctx.save_for_backward(*itertools.compress([*inputs, *results], saved))
+        return tuple(results)
 
 
 def check_saved_tensors(module: fx.GraphModule, hidden_writes: Sequence[tuple[fx.Node, str]]) -> None:
@@ -64,17 +76,18 @@ def _saved_by_eager(results: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
     return saved_by([x.grad_fn for x in results])
 
 
-def saved_by(functions: Sequence[Any], also: Sequence[str] = ()) -> Iterator[tuple[int, Tensor]]:
+def saved_by(functions: Sequence[Any], also: Sequence[str] = (), since: int = 0) -> Iterator[tuple[int, Tensor]]:
     """Each tensor that these autograd nodes and those before them saved, with the sequence number of its node.
 
-    `also` are further attributes to look in.
+    `also` are further attributes to look in. Nodes with a number below `since` are left out.
     """
     pending, seen = list(functions), set()
     while pending:
-        if (function := pending.pop()) is not None and function not in seen:
+        if (function := pending.pop()) is not None and function not in seen and function._sequence_nr() >= since:
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
-            names = *_saved_names(function.__class__), *also
+            is_stand_in = getattr(function, "_forward_cls", None) is StandIn
+            names = ("saved_tensors",) if is_stand_in else (*_saved_names(function.__class__), *also)
             values = internals.leaves([getattr(function, name, None) for name in names])
             yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
 

@@ -15,19 +15,19 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "_cudnn
 def matrix_work(op: Any, arguments: Sequence[Any], result: Any) -> int:
     name = op.__name__.partition(".")[0]
     if name in _PRODUCTS:
-        return _size(result.shape) * _size(arguments[_PRODUCTS[name]].shape[-1:])
+        return elements(result.shape) * elements(arguments[_PRODUCTS[name]].shape[-1:])
     if name.startswith(("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose")) and isinstance(result, Tensor):
-        return _size(result.shape) * _size(arguments[1].shape[1:])
+        return elements(result.shape) * elements(arguments[1].shape[1:])
     if "scaled_dot_product" in name and "backward" not in name:
-        return 2 * _size(arguments[0].shape) * _size(arguments[1].shape[-2:-1])
+        return 2 * elements(arguments[0].shape) * elements(arguments[1].shape[-2:-1])
     if name in _RECURRENT:
         given = [x for item in arguments[1:] for x in (item if isinstance(item, list | tuple) else [item])]
         weights = [x for x in given if isinstance(x, Tensor) and x.dim() == 2]
-        return _size(arguments[0].shape[:-1]) * sum(_size(x.shape) for x in weights)
+        return elements(arguments[0].shape[:-1]) * sum(elements(x.shape) for x in weights)
     return 0
 
 
-def _size(shape: Sequence[Any]) -> int:
+def elements(shape: Sequence[Any]) -> int:
     return math.prod(map(hint, shape))
 
 

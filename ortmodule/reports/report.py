@@ -1,10 +1,14 @@
 """What a wrapper has done so far, and the report that `explain` makes of it."""
 
 import collections
+import contextlib
+import dataclasses
+import enum
 import functools
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import onnx
@@ -27,21 +31,48 @@ WIDTH = 100
 MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
 
 
+class Origin(enum.StrEnum):
+    COMPILED = "compiled"
+    TRACED = "traced, and the rest loaded"
+    LOADED = "loaded"
+
+
+@dataclass
+class Compilation:
+    """How one graph came about. `why` is what ruled out the earlier ones of its function."""
+
+    origin: Origin
+    seconds: float = 0.0
+    why: str = ""
+
+
 @dataclass
 class Record:
     coverage: Coverage
     capture_seconds: float = 0.0
     plans: list[Plan] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)  # one for each plan
     rewrites: list[str] = field(default_factory=list)
     near_misses: list[str] = field(default_factory=list)
     fallbacks: list[Cause] = field(default_factory=list)
     graph_breaks: list[Cause] = field(default_factory=list)
 
-    def add(self, compiled: Compiled, plan: Plan) -> None:
+    def add(self, compiled: Compiled, plan: Plan, origin: Origin) -> None:
         self.plans.append(plan)
+        self.compilations.append(Compilation(origin))
         self.coverage.plans.append(plan)
         self.rewrites += compiled.rewrites
         self.near_misses += compiled.near_misses
+
+    @contextlib.contextmanager
+    def capturing(self, why: str) -> Iterator[None]:
+        start, known = time.perf_counter(), len(self.compilations)
+        try:
+            yield
+        finally:
+            self.capture_seconds += (seconds := time.perf_counter() - start)
+            for compilation in self.compilations[known:]:
+                compilation.seconds, compilation.why = seconds, why
 
     def count(self, mode: str) -> int:
         return sum(facts(plan.graph).mode == mode for plan in self.plans)
@@ -56,6 +87,7 @@ class Report:
     fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
     `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
     multiplications `asked` so far of the matrix products that can skip rows, and how many of them were `skipped`.
+    `compilations`: for each graph its `origin` (compiled or loaded), its `seconds`, and `why` it was needed.
     `saved`: for each training graph, the `size` and `description` of what its first call kept for backward.
     """
 
@@ -64,6 +96,10 @@ class Report:
         self._joins_another = record.coverage.joins_another
         self.share = record.coverage.losses().get("")
         self.compile_seconds = record.capture_seconds + sum(plan.seconds for plan in self._plans)
+        self.compilations = [
+            dataclasses.replace(each, seconds=each.seconds + plan.seconds)
+            for each, plan in zip(record.compilations, self._plans)
+        ]
         may_drop = keeps_outputs and any(map(_returns_logits, self._plans))
         self.advice = advice(record.coverage, record.fallbacks, record.graph_breaks, len(self._plans), may_drop)
         self.rewrites = list(record.rewrites)
@@ -105,13 +141,15 @@ class Report:
         nodes = [node for plan in self._plans for node in plan.nodes]
         aten = filter(None, map(aten_name, nodes))
         kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
+        reasons = [f"graph {number}: {each.why}" for number, each in enumerate(self.compilations, 1) if each.why]
         work = "it" if self.share is None else f"{self.share:.0%} of the matrix work"
         graphs = f"{len(self._plans)} graph{'s' * (len(self._plans) != 1)}"
         return "\n".join(
             [
                 f"{self._title}: {work} ran in {graphs}; compiling took {self.compile_seconds:.1f} s",
                 *_told("Best change", [self.advice or "none found"]),
-                *_listed("Graphs", list(map(_describe, self._plans))),
+                *_listed("Graphs", list(map(_describe, self._plans, self.compilations))),
+                *(_told("New because", reasons) if reasons else []),
                 *_counted("Rewrites", self.rewrites),
                 *_counted("Kernels", kernels),
                 *_counted("ATen nodes", aten),
@@ -126,12 +164,13 @@ class Report:
     __repr__ = __str__
 
 
-def _describe(plan: Plan) -> str:
+def _describe(plan: Plan, compilation: Compilation) -> str:
     dims = dict.fromkeys(
         str(dim) for value in plan.graph.inputs for dim in value.shape or () if not isinstance(dim, int)
     )
     sizes = f"symbolic {', '.join(dims)}" if dims else "static sizes"
-    return f"{facts(plan.graph).mode}, {len(plan.nodes)} nodes, {len(plan.programs)} programs, {sizes}"
+    how = f"{compilation.origin} in {compilation.seconds:.1f} s"
+    return f"{facts(plan.graph).mode}, {len(plan.nodes)} nodes, {how}, {sizes}"
 
 
 def _describe_saved(graphs: list[list[Saved]]) -> list[str]:

@@ -83,6 +83,7 @@ def warn_once() -> None:
 
 
 def _disproof(corrections: Collection[str], name: str) -> str | None:
+    corrections = [each for each in corrections if each != "first_sizes" or each == name]  # symbolic sizes are slow
     try:
         works = getattr(proofs, name)(functools.partial(_Probe, corrections))
     except Exception as error:
@@ -102,8 +103,11 @@ class _Stop(BaseException):
 class _Probe:
     """A function under a front end whose graphs run in eager."""
 
-    def __init__(self, corrections: Collection[str], function: Callable[..., Any], exports: bool = False) -> None:
+    def __init__(
+        self, corrections: Collection[str], function: Callable[..., Any], exports: bool = False, shelf: Any = None
+    ) -> None:
         self._function, self._exports, self._front_end = function, exports, FrontEnd(self, False, corrections)
+        self._shelf = shelf
         self._observe: Callable[[], Any] = list
         self._runs = True
         self.operators: list[str] = []
@@ -130,14 +134,30 @@ class _Probe:
     def has_gaps(self) -> bool:
         return False
 
-    def note_eager_work(self, work: Any) -> None:
+    def note_eager_work(self, *_: Any) -> None:
         pass
+
+    note_call = note_eager_work
+
+    def shelf(self, key: Any) -> Any:
+        """The probe is its own."""
+        return contextlib.nullcontext(self)
+
+    def entries(self) -> list[Any]:
+        return self._shelf or []
+
+    def wait_for_others(self) -> bool:
+        return False
+
+    def add(self, dump: Callable[[], bytes]) -> None:
+        if self._shelf is not None:
+            self._shelf.append((dump(), functools.partial(getattr, self.graph.owning_module, "forward")))
 
     def close(self) -> None:
         self._front_end.release()
 
     @contextlib.contextmanager
-    def capturing(self) -> Any:
+    def capturing(self, why: str) -> Any:
         try:
             yield
         finally:
@@ -148,7 +168,8 @@ class _Probe:
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Any, is_pass: bool = False
     ) -> Callable[..., Any]:
         self._observed = self._observe()
+        self.graph = module.graph
         self.operators += _targets(module)
         if self._exports:
-            self.operators += [node.op_type for node in export(module, inputs, {}, False).graph]
+            self.operators += [node.op_type for node in export(module, inputs, {}, False)[0]]
         return module.forward

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import time
 import traceback
 import warnings
 import weakref
@@ -16,8 +15,9 @@ from torch import nn
 
 from graph_transformers.facts import facts
 from ortmodule.capture.export import export
-from ortmodule.capture.interpreter import first_line_of, has_tensors
-from ortmodule.compiler import pipeline
+from ortmodule.capture.interpreter import has_tensors
+from ortmodule.capture.layouts import GradientLayouts
+from ortmodule.compiler import pipeline, precompile
 from ortmodule.compiler.forward.user_rules import is_users_fault
 from ortmodule.executor.boundary import run_inside, writes_to_shared_memory
 from ortmodule.executor.steps import step_for
@@ -28,22 +28,26 @@ from ortmodule.fallback import (
     Untrusted,
     users_line,
 )
+from ortmodule.graph.compiled import Compiled
 from ortmodule.options import LogLevel
 from ortmodule.private import internals
 from ortmodule.private.dynamo.frames import FrontEnd
 from ortmodule.private.dynamo.subgraphs import with_real_checkpoints
+from ortmodule.private.dynamo.traced import Traced, first_line_of
 from ortmodule.private.dynamo.wording import cause_of_failure
 from ortmodule.private.saved_tensors import FailsInBackward
 from ortmodule.reports.coverage import Coverage
 from ortmodule.reports.diagnostics import MemoryLog, dump_generated_kernels
 from ortmodule.reports.progress import Progress
-from ortmodule.reports.report import Record, Report
+from ortmodule.reports.report import Origin, Record, Report
 from ortmodule.reports.saving import save_graph
 from ortmodule.session.aside.referee import refereed
 from ortmodule.session.calls import Call, Current, eager
 from ortmodule.session.health import health, warn_once
 from ortmodule.session.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
 from ortmodule.settings import Settings
+from ortmodule.store import graphs
+from ortmodule.store.frames import Shelf
 from ortmodule_kernels import cache
 
 _log = logging.getLogger("ortmodule")
@@ -55,7 +59,7 @@ _ACTIVITIES = {  # that begin at a stage
 
 
 class Session:
-    def __init__(self, title: str, settings: Settings) -> None:
+    def __init__(self, title: str, settings: Settings, module: nn.Module | None = None) -> None:
         self.title, self.settings = title, settings
         self.record = Record(Coverage(self._tell_of_low_share))
         self.before_capture: Callable[[], Any] = lambda: None  # a weak reference to a function
@@ -65,6 +69,9 @@ class Session:
         self._may_skip_capture = may_run_in_eager(settings)
         if settings.cache_dir:
             cache.set_cache_dir(settings.cache_dir)
+        if module is not None:
+            precompile.start_for_module(module)
+        self._shelf: Shelf | None = None  # of the frame that is being captured
         self._health = health()
         if self._health.can_capture:
             self._front_end = FrontEnd(self, settings.fallback_retry, self._health.working)
@@ -132,7 +139,7 @@ class Session:
         is_pass: bool = False,
     ) -> Callable[..., Any]:
         """Dynamo's backend. It raises `Uncapturable` only for a call site at which the graph can end instead."""
-        call, start = self._current.call, time.perf_counter()
+        call = self._current.call
         if (call or is_pass) and (refusal := self._health.refusal(module)):
             raise Untrusted(refusal)
         if not has_tensors(module):
@@ -140,12 +147,13 @@ class Session:
         try:
             self._show("exporting to ONNX")
             eager_rng = self.settings.eager_rng or is_pass  # the other pass may draw the same numbers again, in eager
-            graph, boundary, layouts = export(module, inputs, call.labels() if call else {}, eager_rng)
-            facts(graph).module = self.title
-            compiled = pipeline.compile_graph(graph, boundary, self.settings, self._observe)
-            observe_range = dump_generated_kernels if self.settings.triton_debug else lambda stage, graph: None
-            lower = functools.partial(pipeline.lower, settings=self.settings, observe=observe_range)
-            step = step_for(compiled, lower, self.stop, layouts.orders)
+            graph, boundary = export(module, inputs, call.labels() if call else {}, eager_rng)
+            facts(graph).module, traced = self.title, Traced.of(module)
+            make = functools.partial(pipeline.compile_graph, graph, boundary, self.settings, self._observe)
+            if (circumstances := graphs.circumstances(self.settings)) is None:
+                return self._activate(Origin.COMPILED, make(), traced)
+            compiled, was_found = graphs.obtain(name := graphs.name_for(graph, boundary, circumstances), make)
+            run = self._activate(Origin.TRACED if was_found else Origin.COMPILED, compiled, traced)
         except FailsInBackward as error:
             self.note_graph_break(Cause(f"{error}; eager runs it, and raises its error", first_line_of(module)))
             return module.forward
@@ -156,27 +164,47 @@ class Session:
             cause = cause_of_failure(error, place)
             self._say(LogLevel.VERBOSE, "".join(traceback.format_exception(error)))
             self._has_gaps = True
-            return self._in_eager(module, cause)
-        self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes planned in {time.perf_counter() - start:.1f} s")
-        self._say(LogLevel.VERBOSE, step.forward.program.source)
+            return self._in_eager(Traced.of(module), cause)
+        if self._shelf:
+            self._shelf.graph = name, traced
+        return run
 
-        self.record.add(compiled, step.plan)
-        trains, work = bool(compiled.stages), facts(graph).work
-        coverage, place = self.record.coverage, first_line_of(module)
+    def shelf(self, key: Any) -> Shelf:
+        circumstances = key and graphs.circumstances(self.settings)
+        self._shelf = Shelf(circumstances and cache.key(key, self.title, circumstances), self._activate_loaded)
+        self._shelf.callback(setattr, self, "_shelf", None)
+        return self._shelf
+
+    def _activate_loaded(self, compiled: Compiled, traced: Traced) -> Callable[..., Any]:
+        precompile.start_compiling(compiled.graph, self.settings)
+        return self._activate(Origin.LOADED, compiled, traced)
+
+    def _activate(self, origin: Origin, compiled: Compiled, traced: Traced) -> Callable[..., Any]:
+        """The function that Dynamo's code calls."""
+        observe = dump_generated_kernels if self.settings.triton_debug else lambda stage, graph: None
+        lower = functools.partial(pipeline.lower, settings=self.settings, observe=observe)
+        boundary, layouts = compiled.boundary, GradientLayouts(traced, compiled.boundary)
+        step = step_for(compiled, lower, self.stop, layouts.orders)
+        self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes {origin}")
+        self._say(LogLevel.VERBOSE, step.forward.program.source)
+        self.record.add(compiled, step.plan, origin)
+        trains, work, coverage = bool(compiled.stages), facts(compiled.graph).work, self.record.coverage
         step.plan.tuning, step.plan.cuda_graphs = self.settings.enable_tuning, self.settings.cuda_graphs
         step.plan.seconds = 0.0  # so far, it is part of capturing
-        step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), place)
+        step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), traced.place)
 
         def ours(*arguments: Any) -> Any:
             coverage.inside += work
+            if layouts.makers is None:
+                layouts.observe(arguments)
             return run_inside(boundary, step, trains, arguments)
 
-        count_eager = functools.partial(coverage.in_eager.update, {place: work})
-        run = refereed(ours, count_eager, module, boundary, step, self.title, self.settings, self.record)
+        count_eager = functools.partial(coverage.in_eager.update, {traced.place: work})
+        run = refereed(ours, count_eager, traced, boundary, step, self.title, self.settings, self.record)
         if not boundary.updates:
             return run
-        overlap = Cause("an argument that is changed in place overlaps another", place, ORTModuleIOError, "clone it")
-        plain = self._in_eager(module, overlap)
+        reason = "an argument that is changed in place overlaps another"
+        plain = self._in_eager(traced, Cause(reason, traced.place, ORTModuleIOError, "clone it"))
         return lambda *a: plain(*a) if writes_to_shared_memory(boundary, a) else run(*a)
 
     def _observe(self, stage: str, graph: ir.Graph) -> None:
@@ -186,16 +214,17 @@ class Session:
             self._show(_ACTIVITIES[stage])
 
     @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capturing(self, why: str) -> Iterator[None]:
         self._show("capturing")
         if prepare := self.before_capture():
             prepare()
-        start = time.perf_counter()
-        try:
+        if why:
+            self._say(LogLevel.INFO, f"a new graph is needed: {why}")
+        with self.record.capturing(why):
             yield
-        finally:
-            self.record.capture_seconds += time.perf_counter() - start
         self._show("choosing kernels")
+
+    note_call = staticmethod(precompile.start_for_call)
 
     def has_gaps(self) -> bool:
         return self._has_gaps
@@ -220,13 +249,13 @@ class Session:
     def note_eager_call(self, reason: str) -> None:
         self._fall_back([Cause(reason, users_line(traceback.extract_stack()))])
 
-    def _in_eager(self, module: torch.fx.GraphModule, cause: Cause) -> Callable[..., Any]:
+    def _in_eager(self, traced: Traced, cause: Cause) -> Callable[..., Any]:
         # Dynamo keeps the function in the user's globals. Under torch.compile, nothing else keeps the session.
         session = weakref.proxy(self) if self._current.call else self
-        module = with_real_checkpoints(module)
+        runnable = functools.cache(lambda: with_real_checkpoints(traced.module))
 
         def run(*arguments: Any) -> Any:
-            result = module.forward(*arguments)
+            result = runnable().forward(*arguments)
             session.note_fallback(cause)
             return result
 

@@ -102,8 +102,11 @@ class Settings:
         "", text, "The folder for `save_onnx`, which it does not turn on. Unset, the current one."
     )
     cache_dir: str = setting(
-        "", text, "Where kernels and their timings are kept, for the whole process; by default the user's cache folder."
+        "",
+        text,
+        "Where kernels, timings and graphs are kept, for the whole process; by default the user's cache folder.",
     )
+    cache_graphs: bool = setting(True, boolean, "Keep compiled graphs there, so that a later run traces nothing.")
 
 
 TABLE = {field.name: field for field in dataclasses.fields(Settings)}

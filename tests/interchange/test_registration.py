@@ -9,7 +9,6 @@ from torch import nn
 
 import ortmodule
 from onnx_files import write
-from ortmodule.interchange import registration
 from ortmodule.interchange.definitions.table import DEFINITIONS
 from parity import assert_parity, randn, train_step
 
@@ -84,7 +83,7 @@ def test_bad_and_taken_names(name):
 
 
 def test_a_kernel_runs_only_if_it_is_right_and_willing(wrap, monkeypatch, request):
-    monkeypatch.setattr(registration, "_CANDIDATES", {})
+    monkeypatch.setattr("ortmodule.operators.contests.CANDIDATES", {})
     torch.use_deterministic_algorithms(True)  # the first right candidate wins untimed
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     ortmodule.register_kernel("LeakyRelu", "wrong")(lambda x, *, alpha: x.relu())

@@ -60,6 +60,10 @@ def register_graph_optimizer(
     return register
 
 
+def has_optimizers() -> bool:
+    return bool(_optimizers)
+
+
 def apply_user_rules(graph: ir.Graph, settings: Settings) -> Events:
     """Rule files first, then the registered functions."""
     outcome = apply_rules(graph, settings.rules)

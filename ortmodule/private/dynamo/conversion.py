@@ -18,8 +18,10 @@ import torch
 
 from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_line
 from ortmodule.private import internals
-from ortmodule.private.dynamo import python_corrections  # noqa: F401 (importing registers them)
+from ortmodule.private.dynamo import python_corrections, repeats, stored  # noqa: F401 (importing registers corrections)
+from ortmodule.private.dynamo.changes import Assumptions
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
+from ortmodule.private.dynamo.first_sizes import REGARDLESS_OF_SIZES, axes_that_change
 from ortmodule.private.dynamo.rewinding import without_rewinding
 from ortmodule.private.dynamo.splitting import Splitter
 from ortmodule.private.dynamo.wording import cause_of, message_of
@@ -39,6 +41,8 @@ CompileId = private("torch._guards.CompileId")
 pgo = private("torch._dynamo.pgo")
 break_reasons = private("torch._dynamo.utils.graph_break_reasons")
 
+_log = logging.getLogger("ortmodule.store")
+_LATEST = 4
 _KNOWN = "the function that is called has a graph break"
 _SETTINGS = {
     "recompile_limit": sys.maxsize,
@@ -53,6 +57,7 @@ _SETTINGS = {
     "use_numpy_random_stream": True,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, and not again in the recomputation
     "optimize_ddp": False,  # backward is split for DDP already
+    "fake_tensor_cache_enabled": False,  # with symbolic sizes, an entry costs more than the operator
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "nested_graph_breaks": False,
@@ -90,6 +95,10 @@ class _Split(BaseException):
     """Ends a trace. Dynamo lets only a BaseException through unchanged."""
 
 
+class _WithFixedSizes(BaseException):
+    """Ends a trace that may have stumbled over a size which was symbolic only as a precaution."""
+
+
 class Answer(BaseException):
     """Ends a trace that was a question."""
 
@@ -116,6 +125,9 @@ class _Question:
 
     def before_inlining(self, line: int, code: types.CodeType) -> None:
         pass
+
+    def symbolic_axes(self, x: torch.Tensor) -> Collection[int]:
+        return ()
 
     on_guards = before_break
 
@@ -159,6 +171,11 @@ class Converter:
         self._splitter = Splitter()
         self.trail = _Trail()
         self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
+        self._assumptions: dict[int, list[Assumptions]] = collections.defaultdict(list)  # by the id of the code
+        self._fixed: set[int] = set()  # the code that needs its sizes fixed until they change
+        self._axes: dict[int, set[int]] = {}
+        self._has_guessed = False
+        self._reliance: stored.Reliance | None = None  # of the trace that has just ended
 
     def convert(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Outcome:
         code = self._code = frame.f_code
@@ -167,8 +184,15 @@ class Converter:
             return Outcome(self._verdict_for(driver))
         try:
             state = self._private_state(self._dynamic_sizes)
-            with self._client.capturing(), state, without_rewinding(), _older_objects_frozen():
-                verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
+            with self._client.capturing(self._why(frame)), state, _without_collections(), self._shelf(frame) as shelf:
+                if verdict := self._load(frame, shelf) or (shelf.wait_for_others() and self._load(frame, shelf)):
+                    return Outcome(verdict)
+                with without_rewinding():
+                    verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
+                if verdict.guarded_code is not None and self._reliance is not None:
+                    self._keep(
+                        frame, verdict.guarded_code.code, self._reliance, shelf, is_whole=len(break_reasons) == seen
+                    )
         except _Split as split:
             return Outcome(self._verdict_for(split.args[0]))
         except BackendFailed as error:
@@ -178,7 +202,7 @@ class Converter:
         except Exception as error:
             return self._after_failure(error, here)
         finally:
-            reasons, break_reasons[seen:] = break_reasons[seen:], []
+            reasons, break_reasons[seen:], self._reliance = break_reasons[seen:], [], None
         if verdict.guarded_code is None and verdict.apply_to_code:
             skipped = Cause(f"{code.co_name} is not a function that can be traced", here)
             return Outcome(failure=skipped if has_tensor_in_frame(frame) else None)
@@ -218,24 +242,79 @@ class Converter:
 
     def _around_refusals(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
         """Where the graph has no form for a call, trace again with a break there."""
+        seen = len(break_reasons)
         while True:
+            self._axes = {} if id(frame.f_code) in self._fixed else axes_that_change(frame.f_locals)
+            self._has_guessed = False
             try:
                 with corrected_dynamo(self._corrections, self):
                     return self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
-            except BackendFailed as error:
-                if not isinstance(refusal := error.inner_exception, Uncapturable):
+            except (Exception, _WithFixedSizes) as error:
+                cause = error.inner_exception if isinstance(error, BackendFailed) else error
+                is_ours = isinstance(error, BackendFailed) and self._has_guessed and not isinstance(cause, Untrusted)
+                if is_ours or (self._may_be_the_sizes(str(cause)) and cause is error):
+                    self._fixed.add(id(frame.f_code))
+                    del break_reasons[seen:]
+                elif isinstance(cause, Uncapturable) and cause is not error:
+                    self._refused[cause.call_site] = cause.reason
+                else:
                     raise
-                self._refused[refusal.call_site] = refusal.reason
+
+    def symbolic_axes(self, x: torch.Tensor) -> Collection[int]:
+        self._has_guessed |= bool(axes := self._axes.get(id(x), ()))
+        return axes
+
+    def _may_be_the_sizes(self, reason: str) -> bool:
+        return self._has_guessed and not REGARDLESS_OF_SIZES.search(reason.partition("\n")[0])
+
+    def _why(self, frame: Any) -> str:
+        """Of the code's earlier traces, the one that comes nearest tells."""
+        broken = [each.broken_by(frame) for each in self._assumptions[id(frame.f_code)][-_LATEST:]]
+        return "" if not broken else (min(broken, key=len) or ["something that it reads has changed"])[0]
+
+    def _shelf(self, frame: Any) -> Any:
+        works = all(name in self._corrections for name in ("stored_frames", "release"))
+        return self._client.shelf((stored.key_of(frame), list(self._corrections)) if works else None)
+
+    def _load(self, frame: Any, shelf: Any) -> Any:
+        for data, load_graph in shelf.entries():
+            try:
+                with corrected_dynamo(self._corrections, self):
+                    restored = stored.load(data, frame, lambda: self._held(load_graph()))  # noqa: B023
+            except Exception as error:  # a name is missing here, say
+                _log.debug("a stored trace of %s does not hold: %r", frame.f_code.co_name, error)
+                continue
+            if restored:
+                self._cleanups += [functools.partial(frame.f_globals.pop, name, None) for name in restored.added]
+                self._assumptions[id(frame.f_code)].append(Assumptions(frame, restored.witnesses, restored.conditions))
+                self.compiled.append((frame.f_code, restored.guards.guard_manager))
+                return verdict_to_run(restored.code, restored.guards.guard_manager)
+        return None
+
+    def _keep(self, frame: Any, code: types.CodeType, trace: stored.Reliance, shelf: Any, is_whole: bool) -> None:
+        try:
+            self._assumptions[id(frame.f_code)].append(Assumptions(frame, trace.witnesses, trace.conditions))
+            if is_whole:  # the functions in which a frame resumes are Dynamo's to make
+                shelf.add(lambda: stored.dump(frame, code, trace))
+        except Exception as error:
+            _log.debug("the trace of %s is not stored: %r", frame.f_code.co_name, error)
 
     def _compile_graph(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        held = [self._compile(module, inputs)]
-        self._cleanups.append(held.clear)  # Dynamo puts what it gets among the user's globals
-        return lambda *arguments: held[0](*arguments)
+        return self._held(self._compile(module, inputs))
+
+    def _held(self, function: Any) -> Any:
+        held = [function]
+        self._cleanups.append(held.clear)  # what this gives is put among the user's globals
+        return function and (lambda *arguments: held[0](*arguments))
 
     def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return self._client.compile(module, inputs, lambda site: site is not None and site not in self._refused)
+        def can_try_again(site: Any) -> bool:
+            return self._has_guessed or (site is not None and site not in self._refused)
+
+        return self._client.compile(module, inputs, can_try_again)
 
     def before_call(self, site: Any, target: Any, arguments: Any) -> None:
+        self._client.note_call(target, arguments)
         if site in self._refused:
             end_graph(self._refused[site])
 
@@ -244,12 +323,16 @@ class Converter:
             end_graph(_KNOWN)
 
     def before_break(self, reason: Any) -> None:
+        if self._may_be_the_sizes(reason.reason):
+            raise _WithFixedSizes
         self.trail.cause_of(reason.reason, reason.user_stack, _place_of(self._code))
         leaves_rest_to_eager = reason.reason in ("step_unsupported", "comprehension_graph_break")
         if driver := self._driver(reason.user_stack, can_resume=not leaves_rest_to_eager):
             raise _Split(driver)
 
-    def on_guards(self, manager: Any) -> None:
+    def on_guards(self, manager: Any, output: Any) -> None:
+        with contextlib.suppress(Exception):  # then the trace is neither stored nor explained
+            self._reliance = stored.Reliance(output) if hasattr(output, "traced_code") else None
         self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))
 
     def allows_driver(self, code: types.CodeType) -> bool:
@@ -291,13 +374,13 @@ class WholeConverter(Converter):
     """For a pass of an autograd.Function, which is one graph or none."""
 
     def before_break(self, reason: Any) -> None:
-        raise _Split(None)
+        raise _WithFixedSizes if self._has_guessed else _Split(None)
 
     def _compile(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         try:
             return self._client.compile(module, inputs, lambda site: True, is_pass=True)
         except (Uncapturable, NotImplementedError):
-            raise _Split(None) from None
+            raise (_WithFixedSizes if self._has_guessed else _Split(None)) from None
 
     def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> None:
         return None
@@ -312,16 +395,15 @@ def verdict_to_run(driver: types.CodeType, guards: Any = None) -> Any:
 
 
 @contextlib.contextmanager
-def _older_objects_frozen() -> Iterator[None]:
+def _without_collections() -> Iterator[None]:
     """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
-    if gc.get_freeze_count():  # the program manages this itself
-        yield
-        return
-    gc.freeze()
+    was_enabled = gc.isenabled()
     try:
+        gc.disable()
         yield
     finally:
-        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _place_of(code: types.CodeType) -> str:

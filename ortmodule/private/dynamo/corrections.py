@@ -6,8 +6,9 @@ concern Python itself are in python_corrections.py.
 
 import collections
 import contextlib
+import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -21,6 +22,7 @@ from ortmodule.private.fakes import lstm_layer
 from ortmodule.private.names import optional, private
 
 CALL_SITE = "ortmodule_call_site"  # in an FX node's meta: the instruction that made it
+BLOCKS = "ortmodule_blocks"  # there too: `Notes.blocks` at the time
 MAX_OPERATIONS = 100_000  # in one graph; a transformer has about a hundred in each layer
 QUANTIZATION = str(Path(torch.__file__).parent / "ao")
 _SCANS = str(Path(torch.__file__).parent / "_higher_order_ops" / "associative_scan.py")
@@ -36,7 +38,24 @@ class Trace(Protocol):
     def before_call(self, site: Any, target: Any, arguments: Any) -> None: ...
     def before_inlining(self, line: int, code: types.CodeType) -> None: ...
     def before_break(self, reason: Any) -> None: ...
-    def on_guards(self, manager: Any) -> None: ...
+    def on_guards(self, manager: Any, output: Any) -> None: ...
+    def symbolic_axes(self, x: torch.Tensor) -> Collection[int]: ...
+
+
+@dataclass
+class Notes:
+    """What the corrections learn in one trace."""
+
+    constants: list[tuple[Callable[..., Any], list[Any]]] = field(default_factory=list)  # calls that were folded
+    unguarded: list[str] = field(default_factory=list)  # why no guard covers something that the trace has read
+    addresses: set[int] = field(default_factory=set)  # what `id` and `hash` gave, which holds in this process alone
+    handled: list[Any] = field(default_factory=list)  # the source of each value that has been on the stack
+    blocks: tuple[int, ...] = ()  # the calls of a container's modules that are in progress
+
+
+def notes_of(output: Any) -> Notes:
+    """`output` is Dynamo's record of a trace."""
+    return vars(output).get("ortmodule_notes") or vars(output).setdefault("ortmodule_notes", Notes())
 
 
 @dataclass
@@ -72,11 +91,18 @@ CORRECTIONS = {
     "sequence_lengths": Correction("a recurrent layer is compiled again for each length", NOTHING),
     "cuda_autocast": Correction("under CUDA's autocast, interpolation and recurrent layers end the graph", NOTHING),
     "scans": Correction("a graph with an associative scan on a GPU is not captured", NOTHING),
+    "first_sizes": Correction("a model is compiled again when its sizes first change", NOTHING),
+    "repeated_blocks": Correction("each of a model's layers is traced on its own", NOTHING),
+    "stored_frames": Correction("each process traces the model again", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
     "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),
 }
 
 _trace: Any = None  # the one in progress, under Dynamo's compile lock
+
+
+def current_trace() -> Trace:
+    return _trace
 
 
 def corrects(name: str, method: str, only_if: object = True, inside: str = "torch._dynamo") -> Callable[[Any], Any]:
@@ -108,7 +134,7 @@ def corrected_dynamo(names: Iterable[str], trace: Trace) -> Iterator[None]:
 
 
 def _around(original: Callable[..., Any], correction: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: correction(original, *args, **kwargs)
+    return functools.wraps(original, updated=())(lambda *args, **kwargs: correction(original, *args, **kwargs))
 
 
 def end_graph(reason: str) -> NoReturn:
@@ -129,7 +155,7 @@ def _create_proxy(original: Any, tracer: Any, kind: str, target: Any, args: Any,
         if is_handled(tx):
             end_graph("an `except` may catch an operator's error")
     proxy = original(tracer, kind, target, args, *rest, **options)
-    proxy.node.meta[CALL_SITE] = site
+    proxy.node.meta[CALL_SITE], proxy.node.meta[BLOCKS] = site, notes_of(tracer.output_graph).blocks
     return proxy
 
 
@@ -154,9 +180,9 @@ def _inline(original: Any, tx: Any, function: Any, *args: Any, **kwargs: Any) ->
 
 
 @corrects("release", "guards.CheckFunctionManager.__init__")
-def _make_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
-    original(manager, *args, **kwargs)
-    _trace.on_guards(manager)
+def _make_guards(original: Any, manager: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+    original(manager, code, output, *args, **kwargs)
+    _trace.on_guards(manager, output)
 
 
 # Autograd
@@ -276,6 +302,12 @@ def _guard_no_hooks(original: Any, builder: Any, guard: Any) -> None:
     """A hook that takes keywords is also among the plain ones."""
     if not guard.name.endswith("_with_kwargs"):
         original(builder, guard)
+
+
+@corrects("fewer_guards", "symbolic_convert.InstructionTranslatorBase.get_line_of_code_header")
+def _log_header(original: Any, tx: Any, lineno: int | None = None) -> str:
+    """For the function's name, Dynamo would tokenise each file, even when it logs nothing."""
+    return f"{tx.f_code.co_filename}:{lineno or tx.lineno} in {tx.f_code.co_qualname}"
 
 
 _MARKS = "guards.GuardManager.add_dimension_marking_guard"

@@ -239,6 +239,47 @@ def sequence_lengths(captured: Captured) -> bool:
     return run.operators.count("rnn_tanh") == 2
 
 
+def first_sizes(captured: Captured) -> bool:
+    run = captured(lambda x: x.sin())
+    return [len(run(_ones(size))) for size in (2, 3)] == [2, 3] and run.operators == ["sin"]
+
+
+class _Scale(nn.Module):
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor, self.weight = factor, nn.Parameter(_ones(1) * factor + 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight * self.factor
+
+
+def repeated_blocks(captured: Captured) -> bool:
+    run, layers = captured(lambda layers, x: layers(x.neg())), nn.Sequential(*map(_Scale, (1, 1, 2)))
+    second: Any = layers[1]
+    second.weight.data += 3
+    found = [run(layers, _ones())[0].item()]
+    examples = {id(node.meta.get("example_value")) for node in run.graph.nodes}
+    is_copied = len(examples) < len(run.graph.nodes)
+    second.factor = 3
+    return is_copied and [*found, run(layers, _ones())[0].item()] == [-60, -180]
+
+
+def stored_frames(captured: Captured) -> bool:
+    shelf: list[Any] = []
+    table = {"factor": 2}
+
+    def traces(result: int) -> int:
+        run = captured(lambda x: x * table["factor"], shelf=shelf)
+        return -1 if run(_ones(1)).item() != result else len(run.operators)
+
+    counts = [traces(2), traces(2)]
+    table["factor"] = 3
+    counts.append(traces(3))
+    unportable: list[Any] = []
+    captured(lambda x: x * (id(table) not in table), shelf=unportable)(_ones(1))
+    return counts == [1, 0, 1] and not unportable
+
+
 def cuda_autocast(captured: Captured) -> bool:
     """The CPU stands in, so that no GPU is woken."""
     run, x = captured(lambda x: nn.functional.interpolate(x, 2).dtype), _ones(1).view(1, 1, 1).bfloat16()

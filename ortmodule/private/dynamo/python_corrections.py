@@ -129,11 +129,11 @@ def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
     if isinstance(value, collections.deque) and value.maxlen is not None:
         end_graph("forward uses a deque of bounded length")
     if isinstance(value, collections.OrderedDict) and len(value) > 1:
-        install_guard(builder.source.make_guard(_guard_order))
+        install_guard(builder.source.make_guard(guard_order))
     return growing.wrap(builder, value) or original(builder, value)
 
 
-def _guard_order(builder: Any, guard: Any) -> None:
+def guard_order(builder: Any, guard: Any) -> None:
     keys_of, table = collections.OrderedDict.keys, builder.get(guard)
     if id(table) in builder.key_order_guarded_dict_ids:
         check = [f"list(keys_of({builder.arg_ref(guard)})) == keys"]

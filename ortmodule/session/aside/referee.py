@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
 
-from ortmodule.capture.interpreter import first_line_of
 from ortmodule.executor.program import Terminated
 from ortmodule.executor.replay import generators_of
 from ortmodule.executor.steps import InferenceStep, TrainingStep
@@ -20,6 +18,7 @@ from ortmodule.fallback import Cause, FallbackWarning, is_users, users_line
 from ortmodule.graph.compiled import Boundary
 from ortmodule.options import LogLevel
 from ortmodule.private import internals
+from ortmodule.private.dynamo.traced import Traced
 from ortmodule.reports.report import Record
 from ortmodule.session.aside import contest
 from ortmodule.session.aside.contest import Contest, Runner
@@ -43,7 +42,7 @@ SLOWER = "eager was timed against it, and is faster on this machine"
 def refereed(
     ours: Runner,
     count_eager: Callable[[], None],
-    module: fx.GraphModule,
+    traced: Traced,
     boundary: Boundary,
     step: InferenceStep | TrainingStep,
     title: str,
@@ -53,8 +52,8 @@ def refereed(
     if not may_run_in_eager(settings):
         return ours
     may_time = settings.enable_tuning is not False and not torch.are_deterministic_algorithms_enabled()
-    tell = functools.partial(_tell, title, settings, record, first_line_of(module))
-    return Referee(ours, module, boundary, step, may_time, tell, count_eager).run
+    tell = functools.partial(_tell, title, settings, record, traced.place)
+    return Referee(ours, traced, boundary, step, may_time, tell, count_eager).run
 
 
 def _tell(title: str, settings: Settings, record: Record, place: str, reason: str) -> None:
@@ -73,7 +72,7 @@ class Referee:
     def __init__(
         self,
         ours: Runner,
-        module: fx.GraphModule,
+        traced: Traced,
         boundary: Boundary,
         step: InferenceStep | TrainingStep,
         may_time: bool,
@@ -81,7 +80,7 @@ class Referee:
         count_eager: Callable[[], None],
     ) -> None:
         self._count_eager = count_eager
-        self._ours, self._module, self._boundary, self._step, self._tell = ours, module, boundary, step, tell
+        self._ours, self._traced, self._boundary, self._step, self._tell = ours, traced, boundary, step, tell
         self._replay = step.replay if isinstance(step, TrainingStep) else None
         self._debt = 0
         self._eager_calls: float = 0  # that are still to come
@@ -110,7 +109,7 @@ class Referee:
 
     @functools.cached_property
     def _eager(self) -> Runner | None:
-        return eager_twin(self._module, self._step.plan)
+        return eager_twin(self._traced.module, self._step.plan)
 
     def _count_replays(self) -> None:
         assert self._replay
@@ -149,20 +148,9 @@ class Referee:
 
     def _eager_bytes(self, arguments: Sequence[Any]) -> float:
         """Dynamo's examples have the sizes of the graph's first call, so they are scaled by how the arguments grew."""
-        first, total = self._first_bytes
+        first, total = self._traced.argument_bytes, self._traced.total_bytes
         return total * max((x.nbytes / size for x, size in zip(arguments, first) if size), default=1)
-
-    @functools.cached_property
-    def _first_bytes(self) -> tuple[list[int], int]:
-        graph = self._module.graph
-        return [_bytes(node) for node in graph.find_nodes(op="placeholder")], sum(map(_bytes, graph.nodes))
 
     def _has_side_effects(self) -> bool:
         """Nothing is known of another library's operator."""
         return any("::" in node.attributes.get_string("operator", "") for node in self._step.plan.nodes)
-
-
-def _bytes(node: fx.Node) -> int:
-    examples = [x for x in internals.leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
-    sizes = [x.numel() * x.element_size() for x in examples]
-    return sum(size if isinstance(size, int) else size.node.hint or 0 for size in sizes)

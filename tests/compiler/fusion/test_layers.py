@@ -46,7 +46,7 @@ def test_dropout_with_the_residual_uses_one_mask_both_ways():
     torch.testing.assert_close(x.grad.unique(), torch.tensor([0, 1 / 0.75]))
     torch.testing.assert_close(y, (x + bias) * x.grad + residual)
     torch.testing.assert_close(bias.grad, x.grad.sum((0, 1)))
-    assert kernels_of(wrapped) == (["fused_dropout"], ["fused_dropout"])
+    assert kernels_of(wrapped) == (["fused_dropout"], ["fused_dropout_grad"])
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -165,4 +165,4 @@ def test_piecewise_activations_with_their_corners(activation):
 def test_channels_last_images_between_convolutions():
     layers = [nn.Conv2d(3, 20, 3, bias=False), nn.BatchNorm2d(20), nn.ReLU6(inplace=True), nn.Conv2d(20, 4, 1)]
     forward, _ = check(nn.Sequential(*layers), (torch.randn(2, 3, 7, 7) * 5,), rtol=1e-3, atol=1e-4)
-    assert any("less_or_equal" in name for name in forward)
+    assert any("hardtanh" in name for name in forward)

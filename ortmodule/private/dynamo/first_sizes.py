@@ -1,0 +1,52 @@
+"""Rows and lengths are symbolic from a function's first trace. Dynamo would wait until it has seen them change."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ortmodule.private.dynamo.corrections import corrects, current_trace
+from ortmodule.private.names import private
+
+_SYMBOLIC = private("torch._dynamo.pgo.auto_dynamic", "first_sizes")
+_DEEPEST, _MOST_ITEMS = 4, 64
+
+# Graph breaks that a symbolic size cannot have caused.
+REGARDLESS_OF_SIZES = re.compile(
+    r"data.dependent|dynamic shape|generic_jump|\bitem\b|tolist|graph.break|disable|skipped|print|FSDP|autograd", re.I
+)
+
+
+def axes_that_change(arguments: Mapping[str, Any]) -> dict[int, set[int]]:
+    """By the id of each tensor among them. A length is an axis of integers, or the middle one of three."""
+    tensors = [x for x in _tensors(arguments, _DEEPEST) if type(x) is Tensor and x.dim() and not x.is_nested]
+    lengths = {
+        size for x in tensors for size in (x.shape[1:-1] * (x.dim() == 3) if x.is_floating_point() else x.shape[1:2])
+    }
+    return {
+        id(x): {axis for axis, size in enumerate(x.shape) if _may_change(x, axis, size in lengths)} for x in tensors
+    }
+
+
+def _may_change(x: Tensor, axis: int, is_length: bool) -> bool:
+    return x.shape[axis] > 1 and (not axis or is_length)
+
+
+def _tensors(x: Any, depth: int) -> Iterator[Tensor]:
+    if issubclass(type(x), Tensor):
+        yield x
+    elif depth and not issubclass(type(x), nn.Module):
+        items = vars(x) if dataclasses.is_dataclass(type(x)) and hasattr(x, "__dict__") else x
+        items = items.values() if issubclass(type(items), Mapping) else items if isinstance(x, tuple | list) else ()
+        for _, item in zip(range(_MOST_ITEMS), items):
+            yield from _tensors(item, depth - 1)
+
+
+@corrects("first_sizes", "variables.builder.record_automatic_dynamic")
+def _record_sizes(original: Any, tx: Any, name: str, x: Tensor) -> Any:
+    entry = original(tx, name, x)
+    if not isinstance(entry.size, tuple) or not (axes := current_trace().symbolic_axes(x)):
+        return entry
+    return dataclasses.replace(entry, size=tuple(_SYMBOLIC if axis in axes else n for axis, n in enumerate(entry.size)))

@@ -1,0 +1,78 @@
+"""Dynamo's graph as the rest of a session needs it. One that was stored is only rebuilt if it has to run."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ortmodule.fallback import is_users
+from ortmodule.private import internals
+from ortmodule.private.dynamo import pickling
+from ortmodule.private.dynamo.portraits import Unportable
+from ortmodule.private.work import elements
+
+_TORCHS_OWN = re.compile(r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order))")
+
+
+@dataclass
+class Traced:
+    place: str  # the user's first line in it
+    argument_bytes: list[int]  # at the sizes of the call that was traced
+    total_bytes: int  # of all its tensors
+    graph: Any  # the module, or its description
+
+    @classmethod
+    def of(cls, module: fx.GraphModule) -> "Traced":
+        arguments = [_bytes(node) for node in module.graph.find_nodes(op="placeholder")]
+        return cls(first_line_of(module), arguments, sum(map(_bytes, module.graph.nodes)), module)
+
+    @functools.cached_property
+    def module(self) -> fx.GraphModule:
+        return self.graph if isinstance(self.graph, fx.GraphModule) else _rebuild(*self.graph)
+
+    def portable(self) -> list[Any]:
+        """The fields, for another process."""
+        return [self.place, self.argument_bytes, self.total_bytes, _describe(self.module)]
+
+
+def first_line_of(module: fx.GraphModule) -> str:
+    return next(filter(None, map(users_line_of, module.graph.nodes)), "")
+
+
+def users_line_of(node: fx.Node) -> str:
+    return _users_line_in(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _users_line_in(trace: str) -> str:
+    frames = re.findall(r'File "(.*?)", line (\d+)', trace)
+    return ":".join(next((frame for frame in reversed(frames) if is_users(frame[0])), frames[-1] if frames else ()))
+
+
+def _bytes(node: fx.Node) -> int:
+    examples = [x for x in internals.leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
+    return sum(x.element_size() * elements(x.shape) for x in examples)
+
+
+def _describe(module: Any) -> tuple[list[str], bytes, dict[str, Any]]:
+    if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
+        raise Unportable("the graph holds an object")
+    nodes = list(module.graph.nodes)
+    for target in {node.target for node in nodes if not isinstance(node.target, str)}:
+        if not _TORCHS_OWN.match(pickling.path_of(target) or ""):
+            raise Unportable(f"the graph calls {target}, which Dynamo has not looked into")
+    parts = {str(node.target): _describe(getattr(module, str(node.target))) for node in nodes if node.op == "get_attr"}
+    calls = [(node.target, node.args, node.kwargs) for node in nodes]
+    return [node.op for node in nodes], pickling.dumps(calls, nodes), parts
+
+
+def _rebuild(kinds: list[str], calls: bytes, parts: dict[str, Any]) -> fx.GraphModule:
+    graph, root = fx.Graph(), nn.Module()
+    nodes = [graph.create_node(kind, print if kind == "call_function" else "node") for kind in kinds]
+    for node, call in zip(nodes, pickling.loads(calls, nodes)):
+        node.target, node.args, node.kwargs = call
+    for name, part in parts.items():
+        setattr(root, name, _rebuild(*part))
+    return fx.GraphModule(root, graph)

@@ -1,0 +1,1 @@
+"""Keeps compiled graphs and traced frames in the cache, for later processes."""
