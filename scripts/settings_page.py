@@ -10,7 +10,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 TEXT = """\
 # Settings
 
-<!-- Made by scripts/settings_page.py from ortmodule/settings.py and ortmodule/notices.py. -->
+<!-- Made by scripts/settings_page.py from the tables in ortmodule/settings. -->
 
 Each setting is a keyword of `ORTModule`, and an environment variable of the same name in capitals:
 

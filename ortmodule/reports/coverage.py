@@ -1,6 +1,6 @@
 """How much of a model's matrix work runs in graphs, and where the rest is. All counts are of forward's work.
 
-Inside a call, `capture/audit.py` counts what runs in eager. Code outside the wrapper may use the weights too. Only
+Inside a call, `private/audit.py` counts what runs in eager. Code outside the wrapper may use the weights too. Only
 autograd knows of that, so its graph is searched in the first backward passes.
 """
 

@@ -71,6 +71,8 @@ class Session:
             cache.set_cache_dir(settings.cache_dir)
         if module is not None:
             precompile.start_for_module(module)
+        # Two traces often have one graph, as when a model sets a flag in its first call.
+        self._active: dict[tuple[str, str], Callable[..., Any]] = {}
         self._shelf: Shelf | None = None  # of the frame that is being captured
         self._health = health()
         if self._health.can_capture:
@@ -150,10 +152,10 @@ class Session:
             graph, boundary = export(module, inputs, call.labels() if call else {}, eager_rng)
             facts(graph).module, traced = self.title, Traced.of(module)
             make = functools.partial(pipeline.compile_graph, graph, boundary, self.settings, self._observe)
-            if (circumstances := graphs.circumstances(self.settings)) is None:
-                return self._activate(Origin.COMPILED, make(), traced)
-            compiled, was_found = graphs.obtain(name := graphs.name_for(graph, boundary, circumstances), make)
-            run = self._activate(Origin.TRACED if was_found else Origin.COMPILED, compiled, traced)
+            name = graphs.name_for(graph, boundary, circumstances := graphs.circumstances(self.settings))
+            if (key := (name, traced.argument_strides)) not in self._active:
+                compiled, was_found = graphs.obtain(name, make) if circumstances else (make(), False)
+                self._active[key] = self._activate(Origin.TRACED if was_found else Origin.COMPILED, compiled, traced)
         except FailsInBackward as error:
             self.note_graph_break(Cause(f"{error}; eager runs it, and raises its error", first_line_of(module)))
             return module.forward
@@ -167,17 +169,19 @@ class Session:
             return self._in_eager(Traced.of(module), cause)
         if self._shelf:
             self._shelf.graph = name, traced
-        return run
+        return self._active[key]
 
     def shelf(self, key: Any) -> Shelf:
         circumstances = key and graphs.circumstances(self.settings)
-        self._shelf = Shelf(circumstances and cache.key(key, self.title, circumstances), self._activate_loaded)
+        self._shelf = Shelf(circumstances and cache.key(key, self.title, circumstances), self._load)
         self._shelf.callback(setattr, self, "_shelf", None)
         return self._shelf
 
-    def _activate_loaded(self, compiled: Compiled, traced: Traced) -> Callable[..., Any]:
-        precompile.start_compiling(compiled.graph, self.settings)
-        return self._activate(Origin.LOADED, compiled, traced)
+    def _load(self, name: str, traced: Traced) -> Callable[..., Any] | None:
+        if (key := (name, traced.argument_strides)) not in self._active and (compiled := graphs.load(name)):
+            precompile.start_compiling(compiled.graph, self.settings)
+            self._active[key] = self._activate(Origin.LOADED, compiled, traced)
+        return self._active.get(key)
 
     def _activate(self, origin: Origin, compiled: Compiled, traced: Traced) -> Callable[..., Any]:
         """The function that Dynamo's code calls."""

@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ortmodule.graph.compiled import Compiled
 from ortmodule.private.dynamo.traced import Traced
-from ortmodule.store import graphs
 from ortmodule_kernels import cache
 
 SLOTS = 12  # traces under one key. One more takes the place of some other.
@@ -18,12 +16,12 @@ SLOTS = 12  # traces under one key. One more takes the place of some other.
 class Shelf(contextlib.ExitStack):
     """For one frame, while it is loaded or traced. Without a `key` it is empty and stays so.
 
-    `activate` turns a graph that was found into the function that runs it.
+    `load` gives the function that runs the graph of that name, if the store has it.
     """
 
-    def __init__(self, key: str | None, activate: Callable[[Compiled, Traced], Callable[..., Any]]) -> None:
+    def __init__(self, key: str | None, load: Callable[[str, Traced], Callable[..., Any] | None]) -> None:
         super().__init__()
-        self._key, self._activate = key, activate
+        self._key, self._load = key, load
         self._read: set[bytes] = set()
         self._was_added_to = False
         self.graph: tuple[str, Traced] | None = None  # that the trace has led to, by its name in the store
@@ -33,8 +31,8 @@ class Shelf(contextlib.ExitStack):
         for data in filter(None, map(cache.read, self._names())):
             if data not in self._read:
                 self._read.add(data)
-                trace, *graph = pickle.loads(data)
-                yield trace, functools.partial(self._load, *graph)
+                trace, name, traced = pickle.loads(data)
+                yield trace, functools.partial(self._load, name, Traced(*traced))
 
     def wait_for_others(self) -> bool:
         """Ranks that start together leave the tracing to one of them, unless that is known to be of no use."""
@@ -52,10 +50,6 @@ class Shelf(contextlib.ExitStack):
 
     def _names(self) -> list[str]:
         return [f"{self._key}.{slot}.frame" for slot in range(SLOTS if self._key else 0)]
-
-    def _load(self, name: str, traced: list[Any]) -> Callable[..., Any] | None:
-        compiled = graphs.load(name)
-        return None if compiled is None else self._activate(compiled, Traced(*traced))
 
     def _note_if_in_vain(self) -> None:
         if self.graph and not self._was_added_to:

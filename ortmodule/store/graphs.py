@@ -62,7 +62,7 @@ def _software() -> str:
     return cache.key(own, sys.version, torch.version.git_version, [each.__version__ for each in (torch, np, onnx, ir)])
 
 
-def name_for(graph: ir.Graph, boundary: Boundary, circumstances: str) -> str:
+def name_for(graph: ir.Graph, boundary: Boundary, circumstances: str | None) -> str:
     return f"{cache.key(circumstances, serialization.digest_of(graph), boundary)}.graph"
 
 

@@ -1,4 +1,4 @@
-"""Run by torchrun for test_distributed.py. Each scenario trains in eager and wrapped, on every rank."""
+"""Run by torchrun for test_scripts.py. Each scenario trains in eager and wrapped, on every rank."""
 
 import hashlib
 

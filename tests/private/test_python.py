@@ -106,6 +106,30 @@ def test_a_name_means_something_else_later(wrap, monkeypatch, name):
     assert_parity(wrap, Patched(), run)
 
 
+def caught(look_up):
+    def read(table):
+        try:
+            return look_up(table)
+        except KeyError:
+            return 1
+
+    return read
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict, collections.ChainMap])
+@pytest.mark.parametrize("read", [caught(lambda table: table["gain"]), caught(lambda table: table.pop("gain"))])
+def test_a_key_that_was_absent_appears(wrap, kind, read):
+    table = kind()
+
+    def run(net):
+        table.clear()
+        yield train_step(net, randn(3, 6))
+        table["gain"] = 3
+        yield train_step(net, randn(3, 6))
+
+    assert_parity(wrap, Program(lambda m, x: m.features(x) * read(table)), run)
+
+
 def test_a_builtin_is_shadowed_in_another_module(wrap):
     names = {}
     exec("def fold(x): return abs(x)", names)

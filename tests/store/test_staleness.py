@@ -64,6 +64,7 @@ class Model(Base):
         y = self.scale(helper(self.bend(self.layer(x)))) * GAIN + TABLE["shift"] + math.sqrt(2)
         y = y.sin() if self.mode is Mode.A else y.tanh()
         y = y * (2 if os.environ.get("STALENESS_FLAG") else 1)
+        y = y + len(os.getenv("STALENESS_WORD", ""))
         result = Result(self.finish(self.tail(y)))
         return result.loss, result
 """
@@ -95,6 +96,7 @@ PATCHES = {
     "own global": lambda module: mock.patch.object(module, "helper", torch.erf),
     "math": lambda module: mock.patch.object(module.math, "sqrt", lambda x: 7.0),
     "environment": lambda module: mock.patch.dict(os.environ, STALENESS_FLAG="1"),
+    "getenv": lambda module: mock.patch.dict(os.environ, STALENESS_WORD="word"),
     "autocast": lambda module: torch.autocast("cpu", torch.bfloat16),
 }
 

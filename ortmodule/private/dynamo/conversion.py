@@ -294,8 +294,8 @@ class Converter:
     def _keep(self, frame: Any, code: types.CodeType, trace: stored.Reliance, shelf: Any, is_whole: bool) -> None:
         try:
             self._assumptions[id(frame.f_code)].append(Assumptions(frame, trace.witnesses, trace.conditions))
-            if is_whole:  # the functions in which a frame resumes are Dynamo's to make
-                shelf.add(lambda: stored.dump(frame, code, trace))
+            trace.doubts += ["it has a graph break"] * (not is_whole)  # the functions that resume are Dynamo's to make
+            shelf.add(lambda: stored.dump(frame, code, trace))
         except Exception as error:
             _log.debug("the trace of %s is not stored: %r", frame.f_code.co_name, error)
 

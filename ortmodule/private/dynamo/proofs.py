@@ -132,8 +132,13 @@ def containers(captured: Captured) -> bool:
     first = captured(lambda x: first_key())
     before = first(_ones())
     table.move_to_end(before)
+    plain: dict[str, int] = {}
+    absent = captured(lambda x: collections.abc.Mapping.get(plain, "key"))
+    absent(_ones())
+    plain["key"] = 1
     return (
         moves
+        and absent(_ones()) == 1
         and first(_ones()) != before
         and len(calls) == 2
         and _ends_graph(captured(lambda x: recent.append(2)), "forward uses a deque", _ones())

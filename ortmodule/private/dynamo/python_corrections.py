@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import operator
 import re
 import types
 from typing import Any
@@ -131,6 +132,14 @@ def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
     if isinstance(value, collections.OrderedDict) and len(value) > 1:
         install_guard(builder.source.make_guard(guard_order))
     return growing.wrap(builder, value) or original(builder, value)
+
+
+@corrects("containers", "variables.ConstDictVariable.getitem_const_raise_exception_if_absent")
+def _look_up(original: Any, table: Any, tx: Any, key: Any) -> Any:
+    """Dynamo does not guard that a key is absent. `os.environ.get` is among those that catch the KeyError."""
+    if key not in table:
+        variables.BuiltinVariable(operator.contains).call_function(tx, [table, key], {})
+    return original(table, tx, key)
 
 
 def guard_order(builder: Any, guard: Any) -> None:

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import os
 import re
 import sys
 import types
@@ -69,6 +68,12 @@ def _identify(original: Any, builtin: Any, tx: Any, *args: Any) -> Any:
 def _assume_constant(original: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     notes_of(tx.output).unguarded.append("it assumes that a result is constant")
     return original(tx, *args, **kwargs)
+
+
+@corrects(_FEATURE, "convert_frame.get_and_maybe_log_recompilation_reasons")
+def _no_reasons(*_: Any, **__: Any) -> list[str]:
+    """Dynamo would fail on code that it has not made. changes.py gives the user the reason."""
+    return []
 
 
 def process_state() -> str:
@@ -140,7 +145,6 @@ class Reliance:
             repr([(node.args, node.kwargs) for node in output.graph.nodes]), self.addresses
         ):
             self.doubts.append("it computes with an address")
-        self.doubts += ["it reads the environment"] * (os.getenv.__code__ in self.traced)
 
     def names(self) -> list[str]:
         """All that the code could look up in a class or a module."""

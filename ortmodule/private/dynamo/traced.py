@@ -20,13 +20,16 @@ _TORCHS_OWN = re.compile(r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|pr
 class Traced:
     place: str  # the user's first line in it
     argument_bytes: list[int]  # at the sizes of the call that was traced
+    argument_strides: str
     total_bytes: int  # of all its tensors
     graph: Any  # the module, or its description
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> "Traced":
-        arguments = [_bytes(node) for node in module.graph.find_nodes(op="placeholder")]
-        return cls(first_line_of(module), arguments, sum(map(_bytes, module.graph.nodes)), module)
+        arguments = module.graph.find_nodes(op="placeholder")
+        strides = str([isinstance(x := node.meta.get("example_value"), Tensor) and x.stride() for node in arguments])
+        total = sum(map(_bytes, module.graph.nodes))
+        return cls(first_line_of(module), list(map(_bytes, arguments)), strides, total, module)
 
     @functools.cached_property
     def module(self) -> fx.GraphModule:
@@ -34,7 +37,7 @@ class Traced:
 
     def portable(self) -> list[Any]:
         """The fields, for another process."""
-        return [self.place, self.argument_bytes, self.total_bytes, _describe(self.module)]
+        return [self.place, self.argument_bytes, self.argument_strides, self.total_bytes, _describe(self.module)]
 
 
 def first_line_of(module: fx.GraphModule) -> str:
