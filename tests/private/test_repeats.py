@@ -147,6 +147,58 @@ def test_a_global_names_one_block(monkeypatch, body, index):
     assert_parity(ORTModule, Stack(body), run)
 
 
+def scaled_by(read):
+    return Stack(lambda m, x: m.layer(x) * read(m))
+
+
+@pytest.mark.parametrize("read", [lambda m: len(list(range(m.gain))), lambda m: "abcde".find("abcde"[m.gain])])
+def test_a_number_that_has_changed_and_is_only_branched_on(read):
+    def run(net):
+        for gains in (2, 2, 2, 2), (3, 4, 2, 3):
+            for block, gain in zip(net.blocks, gains):
+                block.gain = gain
+            yield from one_step(net)
+
+    assert_parity(ORTModule, scaled_by(read), run)
+
+
+def extra_if_any(m):
+    try:
+        return m.extra
+    except AttributeError:
+        return 1
+
+
+@pytest.mark.parametrize(
+    "read", [extra_if_any, lambda m: m.__dict__.get("extra", 1), lambda m: 1 + ("extra" in vars(m))]
+)
+def test_an_attribute_that_one_block_has_or_gets(read):
+    def run(net):
+        for index in (2, 0, 1):
+            net.blocks[index].extra = 3
+            yield from one_step(net)
+
+    assert_parity(ORTModule, scaled_by(read), run)
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda blocks: {block: index + 1 for index, block in enumerate(blocks)}, lambda m: CHOSEN[m]),
+        (lambda blocks: [blocks[2]], lambda m: 1 + (m in CHOSEN)),
+        (lambda blocks: blocks[0].dims, lambda m: CHOSEN[0] + m.dims[0]),
+    ],
+)
+def test_a_global_container_tells_blocks_apart(monkeypatch, make, read):
+    def run(net):
+        for block, dims in zip(net.blocks, [default := [2], default, [7], default]):
+            block.dims = dims
+        monkeypatch.setitem(globals(), "CHOSEN", make(net.blocks))
+        yield from one_step(net)
+
+    assert_parity(ORTModule, scaled_by(read), run)
+
+
 def test_dropout_draws_anew_in_each_block_and_rates_may_differ():
     model = nn.Sequential(nn.Identity(), *(nn.Dropout(rate) for rate in (0.5, 0.5, 0.5, 0.2)))
     y = ORTModule(model)(torch.ones(1, 20_000) + 0)

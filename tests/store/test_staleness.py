@@ -17,13 +17,14 @@ from ortmodule import ORTModule, explain
 from parity import assert_parity, randn, train_step
 
 SOURCE = """
-import dataclasses, enum, functools, math, os
+import dataclasses, enum, functools, math, os, types
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 GAIN, TABLE = 2.0, {"shift": 1.0}
-Mode = enum.Enum("Mode", "A B")
+Mode = enum.Enum("Mode", {"A": 1, "B": 2, "C": 3})
+settings = types.ModuleType("settings")
 
 
 def helper(x, power=2):
@@ -37,10 +38,14 @@ def scaling(factor):
 @dataclasses.dataclass
 class Result:
     y: torch.Tensor
+    weights: tuple = (1, 2)
+
+    def shifted(self, options={"by": 1}):
+        return self.y * self.weights[1] + options["by"]
 
     @property
     def loss(self):
-        return self.y.sum() * 1.5
+        return self.shifted().sum() * 1.5
 
 
 class Base(nn.Module):
@@ -58,13 +63,14 @@ class Model(Base):
     def __init__(self):
         super().__init__()
         self.layer, self.scale, self.mode = nn.Linear(4, 4), scaling(3.0), Mode.A
-        self.finish = functools.partial(torch.add, other=0.125)
+        self.finish, self.word = functools.partial(torch.add, other=0.125), chr(67)
 
     def forward(self, x):
         y = self.scale(helper(self.bend(self.layer(x)))) * GAIN + TABLE["shift"] + math.sqrt(2)
         y = y.sin() if self.mode is Mode.A else y.tanh()
         y = y * (2 if os.environ.get("STALENESS_FLAG") else 1)
         y = y + len(os.getenv("STALENESS_WORD", ""))
+        y = y * getattr(settings, "boost", 1) + Mode[self.word].value
         result = Result(self.finish(self.tail(y)))
         return result.loss, result
 """
@@ -75,6 +81,9 @@ EDITS = {
     "table": ('"shift": 1.0', '"shift": 1.5'),
     "helper": ("+ 0.25", "- 0.25"),
     "default": ("power=2", "power=3"),
+    "default of a field": ("(1, 2)", "(1, 4)"),
+    "mutable default": ('"by": 1', '"by": 2'),
+    "enum's value": ('"C": 3', '"C": 4'),
     "closure": ("scaling(3.0)", "scaling(3.5)"),
     "lambda": ("x * factor", "x / factor"),
     "property": ("* 1.5", "* 2.5"),
@@ -96,9 +105,15 @@ PATCHES = {
     "own global": lambda module: mock.patch.object(module, "helper", torch.erf),
     "math": lambda module: mock.patch.object(module.math, "sqrt", lambda x: 7.0),
     "environment": lambda module: mock.patch.dict(os.environ, STALENESS_FLAG="1"),
+    "new name": lambda module: mock.patch.object(module.settings, "boost", 3, create=True),
+    "global hook": lambda module: nn.modules.module.register_module_forward_hook(negate_linear),
     "getenv": lambda module: mock.patch.dict(os.environ, STALENESS_WORD="word"),
     "autocast": lambda module: torch.autocast("cpu", torch.bfloat16),
 }
+
+
+def negate_linear(module, x, y):
+    return -y if isinstance(module, nn.Linear) else None
 
 
 def run_with(folder, changes):
@@ -111,7 +126,7 @@ def run_with(folder, changes):
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("edited_model", file))
     wrappers = []
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(sys.modules, edited_model=module))
+        stack.enter_context(pytest.MonkeyPatch.context()).setitem(sys.modules, "edited_model", module)
         exec(compile(text, str(file), "exec"), vars(module))
         for name in changes & PATCHES.keys():
             stack.enter_context(PATCHES[name](module))

@@ -40,6 +40,10 @@ verdict_for = private("torch._dynamo.types.wrap_guarded_code")
 CompileId = private("torch._guards.CompileId")
 pgo = private("torch._dynamo.pgo")
 break_reasons = private("torch._dynamo.utils.graph_break_reasons")
+GLOBAL_HOOKS = [
+    private(f"torch.nn.modules.module._global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 
 _log = logging.getLogger("ortmodule.store")
 _LATEST = 4
@@ -273,7 +277,8 @@ class Converter:
         return "" if not broken else (min(broken, key=len) or ["something that it reads has changed"])[0]
 
     def _shelf(self, frame: Any) -> Any:
-        works = all(name in self._corrections for name in ("stored_frames", "release"))
+        """Global hooks have no guards: the front end keeps the traces under them apart."""
+        works = all(name in self._corrections for name in ("stored_frames", "release")) and not any(GLOBAL_HOOKS)
         return self._client.shelf((stored.key_of(frame), list(self._corrections)) if works else None)
 
     def _load(self, frame: Any, shelf: Any) -> Any:

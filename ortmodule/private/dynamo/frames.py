@@ -26,7 +26,7 @@ from torch.nn.modules import module as nn_module
 from ortmodule.fallback import Cause, is_ours
 from ortmodule.private.audit import Audit, under_a_mode
 from ortmodule.private.dynamo import interrupts, rewinding
-from ortmodule.private.dynamo.conversion import Answer, Converter, Outcome, WholeConverter, compiling
+from ortmodule.private.dynamo.conversion import GLOBAL_HOOKS, Answer, Converter, Outcome, WholeConverter, compiling
 from ortmodule.private.dynamo.corrections import QUANTIZATION
 from ortmodule.private.dynamo.passes import Passes
 from ortmodule.private.names import optional, private
@@ -42,10 +42,6 @@ Verdict = private("torch._dynamo.types.ConvertFrameReturn")
 Strategy = private("torch._dynamo.types.FrameExecStrategy")
 SKIP = private("torch._dynamo.types.FrameAction.SKIP")
 
-_GLOBAL_HOOKS = [
-    private(f"torch.nn.modules.module._global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 # Newer versions of torch count each region's cache entries apart, so that ours do not use up torch.compile's limit.
 _REGIONS = optional("torch._dynamo.eval_frame._next_isolate_recompiles_id", itertools.count())
 _set_region = optional("torch._dynamo.eval_frame.set_eval_frame_isolate_recompiles_id", int)
@@ -102,7 +98,7 @@ class FrontEnd:
         self._codes: dict[tuple[int, Any], tuple[types.CodeType, types.CodeType | None]] = {}
 
     def run(self, forward: Any, args: Any, kwargs: Any, outputs: Sequence[str] = ()) -> Any:
-        callback = self._callbacks[any(_GLOBAL_HOOKS) and tuple(key for hooks in _GLOBAL_HOOKS for key in hooks)]
+        callback = self._callbacks[any(GLOBAL_HOOKS) and tuple(key for hooks in GLOBAL_HOOKS for key in hooks)]
         if outputs:
             entry, args, kwargs = self._own(_call_for), (outputs, forward, args, kwargs), {}
         else:

@@ -68,11 +68,11 @@ class Portraits:
                 return marshal.dumps(x, 2)  # later versions of the format depend on reference counts
             case types.FunctionType():
                 cells = [cell.cell_contents for cell in x.__closure__ or () if cell != types.CellType()]
-                defaults = [*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values()]
-                inner = [*map(self._if_settled, defaults), *map(self.of, filter(_is_code, cells))]
+                inner = [*map(self._if_settled, defaults_of(x)), *map(self.of, filter(_is_code, cells))]
                 return x.__module__, self.of(x.__code__), inner
             case type():
                 written = [] if x.__flags__ & _IMMUTABLE_CLASS else [self.members(x), self.of(x.__bases__)]
+                written += [repr(x.__members__)] if issubclass(x, enum.Enum) else []
                 return x.__module__, x.__qualname__, written, type(x) is type or self.of(type(x))
             case types.ModuleType():
                 return x.__name__
@@ -84,7 +84,16 @@ class Portraits:
         return self.of(type(x)), list(map(self.of, wrapped)) or re.sub(r"0x[0-9a-fA-F]+", "", repr(x))
 
     def _if_settled(self, x: Any) -> str:
-        return self.of(x) if type(x) in _PLAIN or _is_code(x) or isinstance(x, enum.Enum) else ""
+        return self.of(x) if is_settled(x) else ""
+
+
+def is_settled(x: Any) -> bool:
+    """Code or a constant."""
+    return all(map(is_settled, x)) if type(x) is tuple else type(x) in _PLAIN or _is_code(x) or isinstance(x, enum.Enum)
+
+
+def defaults_of(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def is_value(x: Any) -> bool:

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import random
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -97,6 +98,9 @@ def numpy_scalars(captured: Captured) -> bool:
     return captured(lambda x: x.sum() * np.exp(0.5))(_ones()).dtype == torch.float32
 
 
+_SHARED = [1]
+
+
 def changed_names(captured: Captured) -> bool:
     class Base(nn.Module):
         gain = -1
@@ -117,7 +121,11 @@ def changed_names(captured: Captured) -> bool:
     finally:
         del globals()["abs"]
     Base.forward = lambda self, x: 3  # type: ignore[method-assign]
-    return [*found, run(module, _ones())] == [1, 2, -2, 3]
+    found.append(run(module, _ones()))
+    run, settings = captured(lambda x, own, module: (_SHARED[0], own[0], hasattr(module, "a"))), ModuleType("settings")
+    found += [run(_ones(), _SHARED, settings), run(_ones(), [2], settings)]
+    vars(settings)["a"] = 1
+    return [*found, run(_ones(), [2], settings)] == [1, 2, -2, 3, (1, 1, False), (1, 2, False), (1, 2, True)]
 
 
 def containers(captured: Captured) -> bool:

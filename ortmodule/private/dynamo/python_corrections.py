@@ -14,15 +14,18 @@ from torch import nn
 from ortmodule.fallback import is_ours, is_users
 from ortmodule.private.dynamo import growing
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrects, end_graph, variables
+from ortmodule.private.dynamo.portraits import defaults_of, is_settled
 from ortmodule.private.names import optional, private
 
 install_guard = private("torch._dynamo.guards.install_guard")
 GuardBuilder = private("torch._dynamo.guards.GuardBuilder")
 source = private("torch._dynamo.source")
 current_frame = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
+NoAttribute = private("torch._dynamo.exc.ObservedAttributeError", "containers")
 guard_scope = private("torch._dynamo.guards._get_closure_vars", "containers")
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")  # in place too
+_SCOPE = re.compile(r"\b([GL])\[")  # in the name of a source
 _RANDOM = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial")
 
 
@@ -100,6 +103,42 @@ def _find_in_class(original: Any, variable: Any, *args: Any) -> Any:
     return found
 
 
+def _guard_attribute(owner: Any, name: str) -> None:
+    if owner.source:
+        install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+
+
+def _guard_attributes(tx: Any, owner: Any) -> None:
+    """What is absent from `__dict__` has no guard."""
+    if owner.source and is_users(tx.f_code.co_filename):
+        if isinstance(owner.realize(), variables.UserDefinedObjectVariable):
+            install_guard(source.AttrSource(owner.source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
+
+
+@corrects("changed_names", "variables.BuiltinVariable.call_function")
+def _call_vars(original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.fn is vars and args:
+        _guard_attributes(tx, args[0])
+    return original(builtin, tx, args, kwargs)
+
+
+@corrects("changed_names", "variables.misc.PythonModuleVariable.call_obj_hasattr")
+def _ask_module(original: Any, module: Any, tx: Any, name: str) -> Any:
+    """A module of settings may gain a name."""
+    if is_users(vars(module.value).get("__file__") or "<module>"):
+        _guard_attribute(module, name)
+    return original(module, tx, name)
+
+
+@corrects("changed_names", "variables.builder.make_dupe_guard")
+def _guard_for_duplicate(original: Any, first: Any, second: Any) -> Any:
+    """Dynamo takes an object that is both global and local for one, and does not guard that."""
+    scopes = {match and match[1] for x in (first, second) for match in [x and _SCOPE.search(x.name)]}
+    if scopes == {"G", "L"}:
+        return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=second)
+    return original(first, second)
+
+
 @corrects("changed_names", "variables.UnspecializedNNModuleVariable.call_function")
 def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Libraries replace `forward` on a class. One of its instances is enough to watch that."""
@@ -115,9 +154,11 @@ def _call_module(original: Any, module: Any, tx: Any, *args: Any, **kwargs: Any)
 
 @corrects("closures", "variables.UserFunctionVariable.bind_args")
 def _bind_arguments(original: Any, function: Any, tx: Any, *args: Any) -> Any:
-    """A method of an object made in forward has no source. Its closure would be neither guarded nor written to."""
+    """A method of an object made in forward has no source. Its state would be neither guarded nor written to."""
     plain = function.fn
-    has_state = isinstance(plain, types.FunctionType) and set(plain.__code__.co_freevars) - {"__class__"}
+    has_state = isinstance(plain, types.FunctionType) and (
+        set(plain.__code__.co_freevars) - {"__class__"} or not all(map(is_settled, defaults_of(plain)))
+    )
     if has_state and not function.get_source() and is_users(plain.__code__.co_filename):
         name = tx.store_global_weakref_by_id("___function", plain)
         function = variables.UserFunctionVariable(plain, source=source.GlobalWeakRefSource(name))
@@ -155,9 +196,18 @@ def _load_attribute(original: Any, tx: Any, *args: Any) -> Any:
     name, owner = tx.current_instruction.argval, tx.stack[-1]
     if name == "move_to_end":
         end_graph("an OrderedDict is reordered")
-    if not isinstance(name, str) or not (found := growing.load_append(tx, owner, name) or _from_class(tx, owner, name)):
+    if name == "__dict__":
+        _guard_attributes(tx, owner)
+    if not isinstance(name, str):
         return original(tx, *args)
-    tx.stack[-1] = found
+    if found := growing.load_append(tx, owner, name) or _from_class(tx, owner, name):
+        tx.stack[-1] = found
+        return None
+    try:
+        return original(tx, *args)
+    except NoAttribute:
+        _guard_attribute(owner, name)
+        raise
 
 
 def _from_class(tx: Any, owner: Any, name: str) -> Any:

@@ -29,7 +29,6 @@ _FEATURE = "repeated_blocks"
 Guard = private("torch._guards.Guard", _FEATURE)
 Builder = private("torch._dynamo.variables.builder.VariableBuilder", _FEATURE)
 wrap_node = private("torch._dynamo.variables.builder.wrap_fx_proxy", _FEATURE)
-guard_for_duplicate = private("torch._dynamo.guards.make_dupe_guard", _FEATURE)
 
 _CHILD = re.compile(r"(\._modules\['\w+'|\[\d+)\]$")
 _MOST_TRIES = 6  # earlier calls that one is compared with, since kinds of layer may take turns
@@ -103,10 +102,15 @@ class _Template:
             and self._versions == internals.versions_of(list(map(example_of, self._call.nodes)))
             and not any(internals.versions_of(others))
             and len(tensors) == len(self._made) == len(set(map(storage_of, tensors)) - storages)
+            and not any(map(self._is_own_number, self._output.graph.find_nodes(op="placeholder")))
             and not any(node.op in ("get_attr", "call_module") for node in self._nodes)
             and not any(isinstance(node.target, HigherOrderOperator) for node in self._nodes)
             and not any(self._root.name in source.name for source in after.sources)
         )
+
+    def _is_own_number(self, node: fx.Node) -> bool:
+        """One of the module's that has become symbolic. No guard on the module says what the trace made of it."""
+        return not isinstance(example_of(node), Tensor) and _source_under(node, self._root) is not None
 
     @functools.cached_property
     def _guards(self) -> list[tuple[Any, Any]]:
@@ -165,25 +169,18 @@ class _Template:
             create = functools.partial(guard.create_fn.func, **options) if "source_b" in options else guard.create_fn
             found.append((Guard(moved.source, create, user_stack=guard.user_stack), moved))
         pairs: dict[int, int] = {}
-        singled_out = mutated_objects(output, scope) | {id(scope[x]) for x in self._outside}
+        singled_out = mutated_objects(output, scope) | {
+            id(x) for each in self._outside for x in _with_items(scope[each])
+        }
         for old, new in move.moved():
             a, b = scope[old], scope[new]
-            if (
-                a is b
-                and a in output.side_effects
-                and (same := guard_for_duplicate(new, output.side_effects[a].source))
-            ):
-                found.append((Guard(new, same), witness._replace(kind="DUPLICATE_INPUT")))
-            elif (
-                a is not b
-                and _may_change(a)
-                and ({id(a), id(b)} & singled_out or pairs.setdefault(id(b), id(a)) != id(a))
-            ):
-                raise Unlike
-        if any(
-            not isinstance(scope[source], Tensor) for node in self._read if (source := _source_under(node, self._root))
-        ):
-            raise Unlike  # a number that has become symbolic
+            if a is b and a in output.side_effects:
+                if same := variables.builder.make_dupe_guard(new, output.side_effects[a].source):
+                    found.append((Guard(new, same), witness._replace(kind="DUPLICATE_INPUT")))
+            elif a is not b and _may_change(a):
+                is_paired_twice = pairs.setdefault(id(b), id(a)) != id(a)
+                if is_paired_twice or {id(a), id(b)} & singled_out:
+                    raise Unlike
         return found
 
     def _copy_nodes(self, tx: Any, copies: dict[fx.Node, fx.Node], saved: Sequence[bool]) -> dict[fx.Node, Any]:
@@ -230,6 +227,10 @@ class _Move:
 
 def _may_change(x: Any) -> bool:
     return isinstance(x, list | set) or not (is_value(x) or isinstance(x, _MADE_WHEN_READ))
+
+
+def _with_items(x: Any) -> list[Any]:
+    return [x, *x] if isinstance(x, dict | list | tuple | set | frozenset) else [x]
 
 
 def _source_under(node: fx.Node, root: Any) -> Any:

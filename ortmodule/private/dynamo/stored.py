@@ -205,8 +205,8 @@ def _path_to(name: str, x: Any, frame: Any) -> tuple[str, str] | None:
     """How to find a global that Dynamo has added. None for one that is found among the witnesses' answers."""
     if name.startswith(_GRAPH) or x is frame.f_builtins or x is frame.f_globals:
         return "graph" if name.startswith(_GRAPH) else "f_builtins" if x is frame.f_builtins else "f_globals", ""
-    if type(x) is dict and getattr(sys.modules.get(x.get("__name__", "")), "__dict__", None) is x:
-        return "scope", f"{x['__name__']}:"
+    if type(x) is dict and getattr(sys.modules.get(module := x.get("__name__", "")), "__dict__", None) is x:
+        return "scope", f"{module}:"
     return ("object", path) if (path := pickling.path_of(x)) else None
 
 
