@@ -110,9 +110,9 @@ def _guard_attribute(owner: Any, name: str) -> None:
 
 def _guard_attributes(tx: Any, owner: Any) -> None:
     """What is absent from `__dict__` has no guard."""
-    if owner.source and is_users(tx.f_code.co_filename):
-        if isinstance(owner.realize(), variables.UserDefinedObjectVariable):
-            install_guard(source.AttrSource(owner.source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
+    is_read_by_user = owner.source and is_users(tx.f_code.co_filename)
+    if is_read_by_user and isinstance(owner.realize(), variables.UserDefinedObjectVariable):
+        install_guard(source.AttrSource(owner.source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
 
 
 @corrects("changed_names", "variables.BuiltinVariable.call_function")
