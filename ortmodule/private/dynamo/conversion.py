@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import gc
-import itertools
 import logging
 import sys
 import traceback
@@ -17,14 +16,15 @@ from typing import Any
 import torch
 
 from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_line
-from ortmodule.private import internals
 from ortmodule.private.dynamo import python_corrections, repeats, stored  # noqa: F401 (importing registers corrections)
 from ortmodule.private.dynamo.changes import Assumptions
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.private.dynamo.first_sizes import REGARDLESS_OF_SIZES, axes_that_change
+from ortmodule.private.dynamo.questions import Answer, Question
 from ortmodule.private.dynamo.rewinding import without_rewinding
 from ortmodule.private.dynamo.splitting import Splitter
-from ortmodule.private.dynamo.wording import cause_of, message_of
+from ortmodule.private.dynamo.trail import KNOWN_BREAK, Trail
+from ortmodule.private.dynamo.wording import message_of
 from ortmodule.private.names import private
 
 config = private("torch._dynamo.config")
@@ -47,7 +47,6 @@ GLOBAL_HOOKS = [
 
 _log = logging.getLogger("ortmodule.store")
 _LATEST = 4
-_KNOWN = "the function that is called has a graph break"
 _SETTINGS = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
@@ -103,69 +102,6 @@ class _WithFixedSizes(BaseException):
     """Ends a trace that may have stumbled over a size which was symbolic only as a precaution."""
 
 
-class Answer(BaseException):
-    """Ends a trace that was a question."""
-
-
-class _Question:
-    """Follows a trace up to the first operator that combines a parameter with other data, in the caller's mode."""
-
-    def __init__(self) -> None:
-        self._needs_gradients = torch.is_grad_enabled()
-        self._visits: collections.Counter[Any] = collections.Counter()
-
-    def before_call(self, site: Any, target: Any, arguments: Any) -> None:
-        nodes = [x.node for x in internals.leaves(arguments) if isinstance(x, torch.fx.Proxy)]
-        kinds = {_is_of_parameters(node) for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)}
-        if len(kinds) == 2 and not str(getattr(target, "__name__", target)).endswith(("_", "setitem")):
-            if torch.is_grad_enabled() or not self._needs_gradients:
-                raise Answer(True)
-            self._visits.update(filter(_is_of_parameters, nodes))
-            if max(self._visits.values()) > 2:  # the method generates, which could take long to trace
-                raise Answer(False)
-
-    def before_break(self, *_: Any) -> None:
-        raise Answer(False)
-
-    def before_inlining(self, line: int, code: types.CodeType) -> None:
-        pass
-
-    def symbolic_axes(self, x: torch.Tensor) -> Collection[int]:
-        return ()
-
-    on_guards = before_break
-
-
-def _is_of_parameters(node: torch.fx.Node) -> bool:
-    if node.op == "placeholder":
-        return isinstance(node.meta.get("example_value"), torch.nn.Parameter)
-    return any(map(_is_of_parameters, node.all_input_nodes[:1]))
-
-
-class _Trail:
-    """The calls that led to the latest graph break.
-
-    Each function on the way is compiled in turn, and would trace everything before the break again to find it.
-    """
-
-    def __init__(self) -> None:
-        self.stack: Sequence[traceback.FrameSummary] = ()
-
-    def cause_of(self, message: str, stack: Sequence[traceback.FrameSummary], place: str) -> Cause:
-        if not message.startswith(_KNOWN):
-            self.stack, self._cause = stack or (), cause_of(message, stack, place)
-        return self._cause
-
-    def through(self, code: types.CodeType) -> list[traceback.FrameSummary]:
-        lines = {line for _, _, line in code.co_lines()}
-        here = code.co_filename, code.co_name
-        return [frame for frame in self.stack[1:] if (frame.filename, frame.name) == here and frame.lineno in lines]
-
-    def leads(self, file: str, line: int, callee: types.CodeType) -> bool:
-        steps = ((a.filename, a.lineno, b.filename, b.name) for a, b in itertools.pairwise(self.stack))
-        return (file, line, callee.co_filename, callee.co_name) in steps
-
-
 class Converter:
     def __init__(self, client: Any, corrections: Collection[str], cleanups: list[Callable[[], None]]) -> None:
         self._client, self._corrections, self._cleanups = client, corrections, cleanups
@@ -173,7 +109,7 @@ class Converter:
         self._dynamic_sizes: Any = collections.defaultdict(pgo.CodeState)
         self._convert = converter_for(self._compile_graph, one_graph=False)
         self._splitter = Splitter()
-        self.trail = _Trail()
+        self.trail = Trail()
         self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
         self._assumptions: dict[int, list[Assumptions]] = collections.defaultdict(list)  # by the id of the code
         self._fixed: set[int] = set()  # the code that needs its sizes fixed until they change
@@ -215,7 +151,7 @@ class Converter:
         return Outcome(verdict, [self.trail.cause_of(found.reason, found.user_stack, here) for found in reasons])
 
     def reads_parameters(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any) -> bool:
-        question, seen = _Question(), len(break_reasons)
+        question, seen = Question(), len(break_reasons)
         try:
             state = self._private_state(collections.defaultdict(pgo.CodeState))
             with (
@@ -325,7 +261,7 @@ class Converter:
 
     def before_inlining(self, line: int, code: types.CodeType) -> None:
         if self.trail.leads(self._code.co_filename, line, code):
-            end_graph(_KNOWN)
+            end_graph(KNOWN_BREAK)
 
     def before_break(self, reason: Any) -> None:
         if self._may_be_the_sizes(reason.reason):
