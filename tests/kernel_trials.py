@@ -18,11 +18,12 @@ AVX2, PORTABLE = "haswell", "nehalem"  # the second has the four portable lanes 
 @contextlib.contextmanager
 def switched(owner, name, value):
     before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    with torch.backends.__allow_nonbracketed_mutation():  # importing torch's samples of operators forbids it
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            setattr(owner, name, before)
 
 
 @contextlib.contextmanager

@@ -43,11 +43,20 @@ def columns(x):
     return x * (numbers == labels) + x.masked_fill(numbers < labels, 0)
 
 
+def halved_convolution(x, weight):
+    with torch.autocast("cpu", torch.bfloat16):
+        return F.conv2d((x * 2).round(), weight).float()
+
+
 PROGRAMS = {
     "1_views.toml": [(einsum_attention, *[HEADS] * 3)],
     "2_find.toml": [(attention, *[HEADS] * 3, (4, 5, 5))],
     "3_simplify.toml": [(grouped_attention, *[HEADS] * 3)],
     "activations.toml": [LAYERS["bias with gelu"], LAYERS["bias with tanh gelu"]],
+    "add_rows.toml": [(lambda table: F.embedding(LABELS.abs() % 5, table) @ table.T, (5, 38))],
+    "batch_norm.toml": [(lambda x, w, b: (F.batch_norm(x, None, None, w, b, True) + x).relu(), HEADS, (4,), (4,))],
+    "convolutions.toml": [(halved_convolution, HEADS, (3, 4, 3, 3))],
+    "products.toml": [(F.linear, (15, 38), (38, 38), ROW)],
     "columns.toml": [(columns, (15, 38))],
     "cross_entropy.toml": [(lambda logits: F.cross_entropy(logits, LABELS), (15, 38))],
     "normalization.toml": [LAYERS["layer norm with the residual"]],
@@ -56,12 +65,14 @@ PROGRAMS = {
     "rotary.toml": [(rotary, HEADS, (5, 8), (5, 8))],
     "sums.toml": [(sums, X, ROW)],
 }
+TOLERANCES = {"convolutions.toml": {"rtol": 2**-7, "atol": 1e-5}}  # its rules leave out one rounding to bfloat16
 # The definitions are run in onnxruntime, and unscaling is compared with the plain loop bit for bit, in their own tests.
+# Dropout's rules draw other masks than the operator that they replace.
 FILES = [
     file
     for package in ("graph_transformers", "ortmodule")
     for file in sorted((ROOT / package).rglob("*.toml"))
-    if file.parent.name != "definitions" and file.name != "unscale.toml"
+    if file.parent.name != "definitions" and file.name not in ("unscale.toml", "dropout.toml")
 ]
 
 
@@ -89,4 +100,4 @@ def test_a_rule_file_changes_no_result(file):
         model = Function(*program)
         (rewritten, fired), (plain, still_fired) = step(model, ()), step(model, names)
         assert names & fired and not names & still_fired
-        torch.testing.assert_close(rewritten, plain, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(rewritten, plain, **TOLERANCES.get(file.name, {"rtol": 1e-4, "atol": 1e-5}))

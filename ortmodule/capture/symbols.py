@@ -71,6 +71,8 @@ class Symbols:
         if any(str(symbol) not in self._names for symbol in expression.free_symbols):
             return None
         text = self.in_words(expression)
+        if re.fullmatch(r"\w+(\*\w+)+", text):  # as `product_of` writes it
+            text = "*".join(sorted(text.split("*")))
         return text if is_computable(text) else None
 
 

@@ -31,7 +31,10 @@ _FILES = {
 
 def start_for_module(module: nn.Module) -> None:
     """From its weights. Where there is a GPU, a module on the CPU is probably on its way there."""
-    weights = [x for x in nn.Module.parameters(module) if not nn.parameter.is_lazy(x) and x.is_cpu and x.dim() > 1]
+    try:
+        weights = [x for x in nn.Module.parameters(module) if not nn.parameter.is_lazy(x) and x.is_cpu and x.dim() > 1]
+    except AttributeError:  # a copy, which gets its state later
+        return
     if weights and not torch.cuda.is_available() and toolchain.compiler():
         dtype = _autocast(weights[0].dtype)
         kinds = {

@@ -137,7 +137,7 @@ class _Probe:
     def note_eager_work(self, *_: Any) -> None:
         pass
 
-    note_call = note_eager_work
+    note_call, wants_fixed_sizes = note_eager_work, has_gaps
 
     def shelf(self, key: Any) -> Any:
         """The probe is its own."""

@@ -18,7 +18,7 @@ from ortmodule.capture.export import export
 from ortmodule.capture.interpreter import has_tensors
 from ortmodule.capture.layouts import GradientLayouts
 from ortmodule.compiler import pipeline, precompile
-from ortmodule.compiler.forward.user_rules import is_users_fault
+from ortmodule.compiler.forward.user_rules import has_optimizers, is_users_fault
 from ortmodule.executor.boundary import run_inside, writes_to_shared_memory
 from ortmodule.executor.steps import step_for
 from ortmodule.fallback import (
@@ -229,6 +229,7 @@ class Session:
         self._show("choosing kernels")
 
     note_call = staticmethod(precompile.start_for_call)
+    wants_fixed_sizes = staticmethod(has_optimizers)  # a rule in Python may read sizes as numbers
 
     def has_gaps(self) -> bool:
         return self._has_gaps

@@ -76,7 +76,7 @@ def obtain(name: str, make: Callable[[], Compiled]) -> tuple[Compiled, bool]:
         compiled = make()
         with _optional(name):
             cache.write(name, data := serialization.dumps(compiled))
-            compiled.ranges = _Ranges(data)
+            compiled.ranges = _Ranges(name, data)
     return compiled, False
 
 
@@ -84,16 +84,16 @@ def load(name: str) -> Compiled | None:
     with _optional(name):
         if data := cache.read(name):
             compiled = serialization.loads(data)
-            compiled.ranges = _Ranges(data)
+            compiled.ranges = _Ranges(name, data)
             return compiled
     return None
 
 
 class _Ranges(dict[Cut, Lowered]):
-    """They name the graph's values, so they belong to these very bytes."""
+    """They name the graph's values, so they belong to these very bytes. Its name stands for the circumstances."""
 
-    def __init__(self, graph: bytes) -> None:
-        self._graph = hashlib.sha256(graph).hexdigest()
+    def __init__(self, name: str, graph: bytes) -> None:
+        self._graph = name, hashlib.sha256(graph).hexdigest()
 
     def get(self, cut: Cut, default: Any = None) -> Any:
         with _optional(name := self._name_of(cut)):

@@ -40,7 +40,7 @@ def test_accelerate(precision, tolerance):
     model = Mlp()
     net = ORTModule(copy.deepcopy(model))
     torch.testing.assert_close(fit(net), fit(model), rtol=tolerance, atol=tolerance)
-    assert len(explain(net).graphs) == (3 if precision == "bf16" else 2)
+    assert len(explain(net).graphs) == (2 if precision == "bf16" else 1)
 
 
 class Classifier(lightning.LightningModule):
@@ -71,7 +71,7 @@ def test_lightning(tmp_path, whole):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", default_root_dir=tmp_path, **quiet)
         trainer.fit(own, batches())
-    assert net.losses == pytest.approx(model.losses, abs=1e-5) and len(explain(net).graphs) == 2
+    assert net.losses == pytest.approx(model.losses, abs=1e-5) and len(explain(net).graphs) == 1
     restored = Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, network=Mlp())
     torch.testing.assert_close(restored.state_dict(), model.state_dict())
 

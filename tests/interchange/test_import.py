@@ -69,7 +69,7 @@ def test_attention_in_torchs_export_is_fused_and_sizes_stay_symbolic(path):
             gradients(actual.sin().sum(), model), gradients(expected.sin().sum(), source), atol=1e-4, rtol=1e-4
         )
     report = ortmodule.explain(model)
-    assert len(report.graphs) == report.rewrites.count("attention") == 2
+    assert len(report.graphs) == report.rewrites.count("attention") == 1
 
 
 def test_a_file_from_onnxruntimes_optimizer_trains_and_exports_in_standard_operators(path, tmp_path):

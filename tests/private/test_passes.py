@@ -86,7 +86,7 @@ def test_lengths_with_as_many_chunks_share_their_graphs():
         for rows in range(19, 30):
             yield train_step(net, randn(rows, 6))
 
-    assert graphs_of(chunked, run) == 2 + 2
+    assert graphs_of(chunked, run) == 1 + 2
 
 
 def test_compilations_are_bounded(monkeypatch):
@@ -262,4 +262,4 @@ def test_trls_chunked_loss_under_autocast():
     def forward(m, x, labels):
         return function.apply(x, m.body.weight, None, labels, *options)
 
-    assert graphs_of(forward, run) == 2 + 2
+    assert graphs_of(forward, run) == 1 + 2

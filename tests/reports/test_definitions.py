@@ -70,7 +70,7 @@ def assert_means_eager(saved, model, x, operators="", feeds_gradients=True, **to
 
 def test_every_operator_has_a_definition():
     of_lowering = "Product RowProduct NonzeroRows FusedGroup FusedBatchNorm FusedBatchNormGrad MultiTensorUnscale"
-    of_lowering += " CopyAll AddToAll"
+    of_lowering += " CopyAll AddToAll Casts Recorded"
     of_torch = "ATenGrad AutogradGrad"
     ours = {name.removeprefix("ortmodule::") for name in OPERATORS if name.startswith("ortmodule::")}
     defined = {head[1] for rule in builtin_rules("definitions") for head in rule.ends[0].heads}
@@ -89,12 +89,11 @@ def test_a_transformer_runs_as_it_is_saved(tmp_path):
     layers = {"qkv": nn.Linear(8, 24), "up": nn.Linear(8, 16), "down": nn.Linear(16, 8)}
     model = Net(transformer, table=nn.Embedding(11, 8), norm=nn.LayerNorm(8), **layers)
     net = ORTModule(model, use_triton=False, save_onnx=True, onnx_prefix="net", save_onnx_path=tmp_path)
-    for shape in (3, 5), (4, 6):
-        net(torch.randint(11, shape))
+    net(torch.randint(11, (3, 5)))
     operators = "AttentionGrad GeluGrad LayerNormalizationGrad SliceGrad SoftmaxCrossEntropyLossGrad"
     for stage, look_up in ("optimized", "GatherGrad"), ("execution_model", "AddRows"):
-        for number, shape in ("", (3, 5)), ("_1", (2, 9)):
-            saved = onnx.load(tmp_path / f"net_{stage}_training{number}.onnx")
+        for shape in (3, 5), (2, 9):
+            saved = onnx.load(tmp_path / f"net_{stage}_training.onnx")
             assert_means_eager(saved, model, torch.randint(11, shape), f"{operators} {look_up}", feeds_gradients=False)
 
 

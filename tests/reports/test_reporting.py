@@ -66,9 +66,9 @@ def test_explain_needs_a_wrapper():
 def test_info_level_logs_each_compilation(caplog):
     with caplog.at_level(logging.INFO, "ortmodule"):
         ORTModule(Mlp())(torch.randn(4, 6))
-        assert "planned" not in caplog.text
+        assert "nodes compiled" not in caplog.text
         ORTModule(Mlp(), DebugOptions(log_level=LogLevel.INFO))(torch.randn(4, 6))
-    assert "planned" in caplog.text
+    assert "nodes compiled" in caplog.text
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -24,7 +24,7 @@ class Named(Mlp):
 @pytest.fixture
 def saved(tmp_path):
     net = ORTModule(Named(), DebugOptions(save_onnx=True, onnx_prefix="net", save_path=str(tmp_path)))
-    for rows in (4, 5):
+    for rows in (4, 5, 1):
         net({"pixels": torch.randn(rows, 6, requires_grad=True)}, torch.ones(8))
     with torch.no_grad():
         net({"pixels": torch.randn(4, 6)}, torch.ones(8))
@@ -41,7 +41,7 @@ def test_every_stage_is_saved_and_valid(saved):
 
 @pytest.mark.parametrize("stage", ["optimized", "execution_model"])
 def test_layout_of_the_training_graph(saved, stage):
-    graph = saved[f"{stage}_training_1"].graph
+    graph = saved[f"{stage}_training"].graph
     parameters = [f"_original_module.{layer}.{kind}" for layer in ("body", "head") for kind in ("weight", "bias")]
     assert [value.name for value in graph.input] == ["batch_pixels", "gain", *parameters]
     assert [value.name for value in graph.output] == [f"{name}_grad" for name in ("batch_pixels", *parameters)]
@@ -86,7 +86,7 @@ def test_forward_graph_means_the_same_to_onnxruntime(tmp_path):
     for rows in (4, 5):
         pixels, ids = torch.randn(rows, 2, 6, 6), torch.arange(rows)
         loss = net(pixels, ids)
-    session = onnxruntime.InferenceSession(tmp_path / "net_post_processed_training_1.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "net_post_processed_training.onnx")
     given = {"pixels": pixels, "ids": ids} | {f"_original_module.{k}": v for k, v in net.state_dict().items()}
     (found,) = session.run(None, {value.name: given[value.name].numpy() for value in session.get_inputs()})
     np.testing.assert_allclose(found, loss.item(), rtol=1e-5)
@@ -101,4 +101,4 @@ def test_odd_names_stay_text():
         batch = {name: torch.randn(rows, 6)}
         net(batch).sum().backward()
         torch.testing.assert_close(net(batch), model(batch))
-    assert any(name in value.name for value in explain(net).graphs[1].graph.input)
+    assert any(name in value.name for value in explain(net).graphs[0].graph.input)

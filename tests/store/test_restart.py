@@ -63,6 +63,14 @@ def test_a_loaded_graph_is_guarded_like_any_other():
     assert [each.origin for each in explain(wrappers[0]).compilations] == ["loaded", *["compiled"] * 3]
 
 
+def test_a_setting_that_only_lowering_reads_is_noticed():
+    programs = []
+    for use_triton in (True, False):
+        step(net := ORTModule(Program(lambda m, x: m.body(x).sin().exp()), use_triton=use_triton))
+        programs.append("".join(explain(net).programs))
+    assert ["fused_" in program for program in programs] == [True, False]
+
+
 def with_a_break(m, x):
     y = m.features(x)
     return m.head(y * 2 if y.sum() > -100 else y)

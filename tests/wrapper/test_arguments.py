@@ -128,7 +128,7 @@ def test_output_modified_in_place(wrap):
     assert_parity(wrap, Scorer(), run)
 
 
-def test_hundred_lengths_make_two_graphs():
+def test_hundred_lengths_make_one_graph():
     def forward(m, x):
         hidden = m.features(x)
         shifted = F.pad(hidden[:, 1:], (0, 0, 1, 0)) + torch.arange(x.shape[1])[:, None] / x.shape[1] ** 0.5
@@ -141,7 +141,7 @@ def test_hundred_lengths_make_two_graphs():
         found, expected = net(x), model(x)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), model.body.weight) for y in (found, expected)))
-    assert len(explain(net).graphs) == 2
+    assert len(explain(net).graphs) == 1
 
 
 def test_empty_batch(wrap):

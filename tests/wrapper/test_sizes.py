@@ -53,7 +53,7 @@ def test_a_recurrent_layer_is_not_compiled_for_each_length(wrap, make):
         for length in (5, 6, 7, 8):
             y, last = train_step(net, randn(*((2, length) if net.batch_first else (length, 2)), 4))
             yield y, last, y.stride()
-        assert not isinstance(net, ORTModule) or len(explain(net).graphs) == 2
+        assert not isinstance(net, ORTModule) or len(explain(net).graphs) == 1
 
     assert_parity(wrap, make(), run)
 

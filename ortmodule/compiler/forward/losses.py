@@ -46,7 +46,7 @@ def _cross_entropy(node: ir.Node) -> Loss | None:
         options = {"reduction": name, "ignore_index": int(ignored), "smoothing": float(smoothing)}
     else:
         return None
-    if scores is None or labels is None or shape_of(labels) != shape_of(scores)[:1] + shape_of(scores)[2:]:
+    if scores is None or labels is None or not 0 < rank_of(labels) == rank_of(scores) - 1:
         return None
     return Loss([node], scores, 1, labels, options, weights, reads_log_softmax=aten_name(node) == "nll_loss_forward")
 

@@ -29,8 +29,15 @@ class Assumptions:
             changes, key=lambda change: (change[2] == _MISSING, len(change[0].source.name))
         ):
             found.append(f"`{_in_words(witness.source.name)}` was {old} and is now {new}")
-        broken = (text for text in self._conditions if not eval(text, SIZE_FUNCTIONS | scope.names))
+        broken = (text for text in self._conditions if not _holds(text, scope))
         return found or [f"the graph before needed `{_in_words(text)}`" for text in broken]
+
+
+def _holds(condition: str, scope: Scope) -> bool:
+    try:
+        return bool(eval(condition, SIZE_FUNCTIONS | scope.names))
+    except Exception:  # it is about an axis that is gone, say
+        return False
 
 
 def _is_telling(witness: Witness) -> bool:

@@ -184,7 +184,8 @@ class Converter:
         """Where the graph has no form for a call, trace again with a break there."""
         seen = len(break_reasons)
         while True:
-            self._axes = {} if id(frame.f_code) in self._fixed else axes_that_change(frame.f_locals)
+            is_fixed = id(frame.f_code) in self._fixed or self._client.wants_fixed_sizes()
+            self._axes = {} if is_fixed else axes_that_change(frame.f_locals)
             self._has_guessed = False
             try:
                 with corrected_dynamo(self._corrections, self):

@@ -50,6 +50,7 @@ class Notes:
     unguarded: list[str] = field(default_factory=list)  # why no guard covers something that the trace has read
     addresses: set[int] = field(default_factory=set)  # what `id` and `hash` gave, which holds in this process alone
     handled: list[Any] = field(default_factory=list)  # the source of each value that has been on the stack
+    rows: dict[int, Any] = field(default_factory=dict)  # the symbol for each number of rows among the arguments
     blocks: tuple[int, ...] = ()  # the calls of a container's modules that are in progress
 
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import SymInt, Tensor, nn
 
-from ortmodule.private.dynamo.corrections import corrects, current_trace
+from ortmodule.private.dynamo.corrections import corrects, current_trace, notes_of
 from ortmodule.private.names import private
 
 _SYMBOLIC = private("torch._dynamo.pgo.auto_dynamic", "first_sizes")
@@ -42,6 +43,15 @@ def _tensors(x: Any, depth: int) -> Iterator[Tensor]:
         items = items.values() if issubclass(type(items), Mapping) else items if isinstance(x, tuple | list) else ()
         for _, item in zip(range(_MOST_ITEMS), items):
             yield from _tensors(item, depth - 1)
+
+
+@corrects("first_sizes", "variables.builder.wrap_to_fake_tensor_and_record")
+def _share_rows(original: Any, x: Any, tx: Any, **options: Any) -> Any:
+    """Arguments with as many rows get one symbol. Of two products of sizes, torch cannot tell which factors match."""
+    fake = original(x, tx, **options)
+    if type(x) is Tensor and x.dim() > 1 and current_trace().symbolic_axes(x) and isinstance(fake.shape[0], SymInt):
+        torch._check(fake.shape[0] == notes_of(tx.output).rows.setdefault(len(x), fake.shape[0]))
+    return fake
 
 
 @corrects("first_sizes", "variables.builder.record_automatic_dynamic")

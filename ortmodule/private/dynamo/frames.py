@@ -26,9 +26,10 @@ from torch.nn.modules import module as nn_module
 from ortmodule.fallback import Cause, is_ours
 from ortmodule.private.audit import Audit, under_a_mode
 from ortmodule.private.dynamo import interrupts, rewinding
-from ortmodule.private.dynamo.conversion import GLOBAL_HOOKS, Answer, Converter, Outcome, WholeConverter, compiling
+from ortmodule.private.dynamo.conversion import GLOBAL_HOOKS, Converter, Outcome, WholeConverter, compiling
 from ortmodule.private.dynamo.corrections import QUANTIZATION
 from ortmodule.private.dynamo.passes import Passes
+from ortmodule.private.dynamo.questions import Answer
 from ortmodule.private.names import optional, private
 from ortmodule.settings.outputs import check_names, keep_only
 
@@ -65,6 +66,7 @@ class Client(Protocol):
     ) -> Callable[..., Any]: ...
     def capturing(self, why: str) -> contextlib.AbstractContextManager[Any]: ...
     def shelf(self, key: Any) -> contextlib.AbstractContextManager[Any]: ...  # as in `store/frames.py`
+    def wants_fixed_sizes(self) -> bool: ...
     def note_call(self, target: Any, arguments: Any) -> None: ...
     def note_graph_break(self, cause: Cause) -> None: ...
     def note_fallback(self, cause: Cause) -> None: ...

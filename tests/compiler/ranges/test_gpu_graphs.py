@@ -111,8 +111,8 @@ def test_seeds_are_one_draw_that_the_host_never_reads(monkeypatch):
     twins, x = [], torch.randn(16, 6)
     monkeypatch.setattr(
         "ortmodule.session.session.refereed",
-        lambda ours, count, module, boundary, step, *_: (
-            twins.append(eager.eager_twin(module, step.plan)) or switch(ours)
+        lambda ours, count, traced, boundary, step, *_: (
+            twins.append(eager.eager_twin(traced.module, step.plan)) or switch(ours)
         ),
     )
     in_eager = []

@@ -79,7 +79,7 @@ def report_of(model, run=steps, **tolerances):
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_is_fused(name):
-    assert report_of(Scorer(SPELLINGS[name])).rewrites.count("projected_cross_entropy") == 2  # once more for any length
+    assert report_of(Scorer(SPELLINGS[name])).rewrites.count("projected_cross_entropy") == 1
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)

@@ -25,6 +25,7 @@ def saved_bytes(wrapped, *inputs):
 
 
 def test_blocks_are_found_dropout_is_replayed_and_far_less_is_saved(monkeypatch):
+    monkeypatch.setattr(recompute, "_LEAST_BYTES", 1 << 60)  # or level 0 would recompute activations too
     found = []
     for level in "01":
         monkeypatch.setenv("ORTMODULE_MEMORY_OPT_LEVEL", level)
