@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
 
 from ortmodule import ORTModule, explain
@@ -55,6 +56,19 @@ def test_deeper_models_run_no_more_operators_on_fake_tensors(monkeypatch):
     monkeypatch.setattr(torch._dynamo.utils, "run_node", lambda *given: traced.append(1) or run_node(*given))
     monkeypatch.setattr(Interpreter, "_run_call", lambda *given: exported.append(1) or run_call(*given))
     assert counts(2) == counts(6) > (5, 5)
+
+
+def test_a_deeper_transformer_is_traced_no_further(monkeypatch):
+    def count(layers):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+        model, before = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)), len(traced)
+        ORTModule(model)(torch.randint(9, (1, 3)))
+        return len(traced) - before
+
+    traced, run_node = [], torch._dynamo.utils.run_node
+    ORTModule(Stack())  # the proofs trace too
+    monkeypatch.setattr(torch._dynamo.utils, "run_node", lambda *given: traced.append(1) or run_node(*given))
+    assert count(2) == count(4) > 50
 
 
 DIFFERENCES = {

@@ -65,7 +65,8 @@ class Portraits:
     def _parts(self, x: Any) -> Any:
         match x:
             case types.CodeType():
-                return marshal.dumps(x, 2)  # later versions of the format depend on reference counts
+                # Later versions of the format depend on reference counts. This one has no slices, which are constants.
+                return marshal.dumps(x.replace(co_consts=()), 2), self.of(x.co_consts)
             case types.FunctionType():
                 cells = [cell.cell_contents for cell in x.__closure__ or () if cell != types.CellType()]
                 inner = [*map(self._if_settled, defaults_of(x)), *map(self.of, filter(_is_code, cells))]

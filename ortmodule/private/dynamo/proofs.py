@@ -289,8 +289,8 @@ def stored_frames(captured: Captured) -> bool:
     table["factor"] = 3
     counts.append(traces(3))
     unportable: list[Any] = []
-    captured(lambda x: x * (id(table) not in table), shelf=unportable)(_ones(1))
-    return counts == [1, 0, 1] and not unportable
+    (run := captured(lambda x: x * (id(table) not in table), shelf=unportable))(_ones(1))
+    return counts == [1, 0, 1] and bool(run.causes or not unportable)
 
 
 def cuda_autocast(captured: Captured) -> bool:

@@ -104,8 +104,10 @@ def _find_in_class(original: Any, variable: Any, *args: Any) -> Any:
 
 
 def _guard_attribute(owner: Any, name: str) -> None:
-    if owner.source:
+    if owner.source and "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+    elif owner.source:
+        install_guard(source.AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
 
 
 def _guard_attributes(tx: Any, owner: Any) -> None:

@@ -38,6 +38,11 @@ def _has_object(item: Any) -> bool:
     return item.source is not None and not isinstance(item, variables.NewGlobalVariable)
 
 
+def _is_constant(x: Any) -> bool:
+    """`isinstance` would make Dynamo guard a value that it has not looked at."""
+    return issubclass(type(x.unwrap()), variables.ConstantVariable)
+
+
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
@@ -76,7 +81,7 @@ class Call:
             for name, value in self._effects.store_attr_mutations.get(item, {}).items():
                 state[key, name] = self._describe(value, by_identity=True)
                 real = inspect.getattr_static(vars(item).get("value"), name, self)
-                if type(value.unwrap()) is variables.ConstantVariable and value.as_python_constant() is real:
+                if _is_constant(value) and value.as_python_constant() is real:
                     restored.add((key, name))
         return state, restored
 
@@ -90,7 +95,7 @@ class Call:
 
     def _describe(self, x: Any, by_identity: bool = False) -> Any:
         x = x.unwrap()
-        if type(x) is variables.ConstantVariable:
+        if _is_constant(x):
             self._constants[key := (type(x.value), repr(x.value))] = x.value
             return key
         if x.source is not None:

@@ -18,7 +18,13 @@ _dispatch_keys = private("torch._C._dispatch_keys")
 
 # These are about the process, and not about a value. `stored.py` sees to them.
 OF_THE_PROCESS = {"SHAPE_ENV", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"}
-OF_THE_PROCESS |= {"DEFAULT_DEVICE", "DUAL_LEVEL", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE"}
+OF_THE_PROCESS |= {
+    "DEFAULT_DEVICE",
+    "DUAL_LEVEL",
+    "AUTOGRAD_SAVED_TENSORS_HOOKS",
+    "FSDP_TRAINING_STATE",
+    "FX_ANNOTATION",
+}
 
 
 class TensorKind(NamedTuple):
@@ -44,13 +50,15 @@ def _each(kinds: str, question: Callable[..., Any]) -> dict[str, Callable[..., A
 
 
 _QUESTIONS: dict[str, Callable[..., Any]] = {
-    "TYPE_MATCH": type,
+    **_each("TYPE_MATCH FAKE_TENSOR_MATCH NO_TANGENT_MATCH", lambda x, **_: type(x)),
     "TENSOR_MATCH": _tensor_kind,
     "HASATTR": lambda x, attr: hasattr(x, attr),
     "NOT_PRESENT_IN_GENERIC_DICT": lambda x, attr: attr in vars(x),
     "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
     **_each("CONSTANT_MATCH EQUALS_MATCH BOOL_MATCH NONE_MATCH CONSTANT_SUBCLASS_MATCH", lambda x, **_: x),
     **_each("ID_MATCH FUNCTION_MATCH CLOSURE_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH", lambda x, **_: x),
+    **_each("FUNCTION_CODE_MATCH NATIVE_METHOD_MATCH", lambda x, **_: x),
+    **_each("ORDERED_DICT_KEYS_MATCH ORDERED_DICT_ORDER_MATCH", lambda x: list(x.keys())),
     **_each("DICT_CONTAINS DICT_NOT_CONTAINS SET_CONTAINS SET_NOT_CONTAINS", lambda x, key, **_: key in x),
     **_each("SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT", lambda x: (type(x), len(x))),
     **_each("DICT_KEYS_MATCH MAPPING_KEYS_CHECK DICT_VERSION guard_order", lambda x: list(x.keys())),
@@ -66,6 +74,8 @@ class Witness(NamedTuple):
     def ask(self, scope: "Scope") -> Any:
         if self.kind not in _QUESTIONS:
             raise Unportable(f"nothing is known of the guard {self.kind}")
+        if self.kind == "HASATTR" and not self.options:  # an older torch guards the attribute, and not its owner
+            return hasattr(scope[self.source.base], self.source.member)
         options = {name: scope[x] if isinstance(x, Source) else x for name, x in self.options.items()}
         return _QUESTIONS[self.kind](scope[self.source], **options)
 
