@@ -31,7 +31,7 @@ sanitize: .venv/dev.done
 	PYTHONMALLOC=malloc OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --capture=sys $(or $(ARGS),$(CPP_TESTS))
 
 operators: .venv/dev.done
-	$(BIN)/python scripts/conformance.py --table docs/operators.md $(ARGS)
+	$(BIN)/python scripts/conformance.py --table docs/reference/operators.md $(ARGS)
 
 benchmark: .venv/dev.done
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -28,7 +28,7 @@ _SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_entries", "_ortm
 
 
 class ORTModule(nn.Module):
-    """Trains `module`'s own parameters, faster. `settings` are listed in docs/settings.md."""
+    """Trains `module`'s own parameters, faster. `settings` are listed in docs/reference/settings.md."""
 
     __slots__ = _SLOTS
     _ortmodule_inner: Any

@@ -1,6 +1,6 @@
 """Runs ONNX's own node test cases through `from_onnx`, and writes the table of operators.
 
-python scripts/conformance.py [--only REGEX] [--eager] [--table docs/operators.md]
+python scripts/conformance.py [--only REGEX] [--eager] [--table docs/reference/operators.md]
 """
 
 import argparse

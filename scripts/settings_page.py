@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the table of settings. Run it after changing the table."""
+"""Writes docs/reference/settings.md from the table of settings. Run it after changing the table."""
 
 import enum
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from ortmodule import settings
 from ortmodule.settings import notices
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "settings.md"
 TEXT = """\
 # Settings
 
@@ -35,7 +35,7 @@ name gets a warning with the nearest known one.
 |---|---|
 {others}
 
-These belong to the [original ORTModule](migration.md). They have no effect, and each says so once.
+These belong to the [original ORTModule](../guides/migration.md). They have no effect, and each says so once.
 
 | Variable | In its place |
 |---|---|

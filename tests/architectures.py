@@ -1,4 +1,4 @@
-"""Published architectures at small sizes. Run as a script, it trains each like eager and writes docs/models.md."""
+"""Published architectures at small sizes. As a script, it trains each like eager and writes the table of models."""
 
 import copy
 import functools
@@ -163,7 +163,7 @@ model type.
 | Model | Kind | Captured | Graphs | Fused attention |
 |---|---|---|--:|---|
 """
-        Path(__file__).parents[1].joinpath("docs", "models.md").write_text(header + "\n".join(rows) + "\n")
+        Path(__file__).parents[1].joinpath("docs/reference/models.md").write_text(header + "\n".join(rows) + "\n")
 
 
 if __name__ == "__main__":

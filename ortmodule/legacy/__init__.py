@@ -1,4 +1,4 @@
-"""Importing this makes `onnxruntime.training` and `torch_ort` resolve to ortmodule. See docs/migration.md."""
+"""Importing this makes `onnxruntime.training` and `torch_ort` resolve to ortmodule. See docs/guides/migration.md."""
 
 from ortmodule.legacy import importer, names
 

@@ -1,4 +1,4 @@
-"""Optimizers that update all tensors in one pass. See docs/mixed-precision.md."""
+"""Optimizers that update all tensors in one pass. See docs/guides/mixed-precision.md."""
 
 from ortmodule.optim.fp16_optimizer import FP16_Optimizer
 from ortmodule.optim.fused_adam import AdamWMode, FusedAdam

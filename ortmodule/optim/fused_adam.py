@@ -16,7 +16,7 @@ from ortmodule_kernels import multi_tensor
 
 
 class AdamWMode(enum.IntEnum):
-    """Where weight decay and `eps` enter. docs/mixed-precision.md has the formulas."""
+    """Where weight decay and `eps` enter. docs/guides/mixed-precision.md has the formulas."""
 
     ADAM_L2_REGULARIZATION = 0
     ADAMW_TRANSFORMERS = 1

@@ -1,4 +1,4 @@
-"""The CUDA path on a machine with no GPU. docs/gpu.md describes the method."""
+"""The CUDA path on a machine with no GPU. docs/internals/gpu.md describes the method."""
 
 import sys
 from pathlib import Path

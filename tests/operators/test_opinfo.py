@@ -13,7 +13,7 @@ from parity import probe_loss
 
 SAMPLES = 6  # of each operator, all in one graph
 UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided", "empty_strided", "empty_permuted"}
-# For some arguments, autograd gives these no gradient at run time, where a graph gives zeros: see docs/limits.md.
+# For some arguments, autograd gives these no gradient at run time, where a graph gives zeros: a documented limit.
 ZEROS_FOR_NONE = {"linalg.householder_product", "linalg.vector_norm", "norm"}
 
 

@@ -37,7 +37,7 @@ def graph_of(model, x):
 
 
 def run(saved, model, x, gradients=None):
-    """The results and the parameters' gradients, by name. This is the recipe of docs/wrapper.md."""
+    """The results and the parameters' gradients, by name. This is the recipe of docs/reference/wrapper.md."""
     onnx.checker.check_model(saved, full_check=True)
     saved = copy.deepcopy(saved)
     graph, feed = saved.graph, {"x": x} | {PREFIX + name: value for name, value in model.state_dict().items()}

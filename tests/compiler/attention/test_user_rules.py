@@ -107,7 +107,7 @@ def test_the_manuals_examples_fire(tmp_path, wrap):
             h = self.a(x) * self.b(x)
             return (h * 0.5 * (1 + torch.erf(h / 2**0.5))).relu().relu()
 
-    page = (Path(__file__).parents[3] / "docs" / "rules.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "reference" / "rules.md").read_text()
     (tmp_path / "manual.toml").write_text("".join(re.findall("```toml(.*?)```", page, re.S)))
     exec(re.search("```python(.*?)```", page, re.S)[1], {})
     net = wrap(model := Example(), rules=tmp_path)
