@@ -75,7 +75,7 @@ def _splits(problem: Problem, tasks: int) -> int:
 
 
 def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: int, split_stride: int = 0) -> None:
-    q, k, v, bias, keep, seed, options, _ = problem
+    q, k, v, bias, keep, seed, options = problem[:7]
     batch, heads, queries, keys = problem.scores_shape
     masks = [
         None if x is None else _whole_rows(x, keys) for x in (bias if bias is None else compact(bias).float(), keep)

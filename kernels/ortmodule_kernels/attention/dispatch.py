@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from ..choice import Candidate, Choice, bucket
 from . import additive, cpp, efficient, flash, libraries, reference
+from .padded import Padded
 from .problem import Gradients, Problem
+from .spans import pack
 
 
 class BackEnd(Protocol):
@@ -43,10 +46,14 @@ Step = Callable[[BackEnd, Problem], Any]
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    if problem.is_packed:
+        return Padded(sys.modules[__name__]).forward(problem)
     return _run(problem, False, lambda back_end, problem: back_end.forward(problem))
 
 
 def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
+    if problem.is_packed:
+        return Padded(sys.modules[__name__]).backward(problem, grad_out, out, stats, bias_needs_grad)
     return _run(
         problem, bias_needs_grad, lambda back_end, _: back_end.backward(problem, grad_out, out, stats, bias_needs_grad)
     )
@@ -62,7 +69,8 @@ def needs_host_seed(device: torch.device, use_flash: bool | None, use_efficient:
 def differentiable(problem: Problem) -> Tensor:
     own_mask = problem.options.dropout and _settled(problem, False) == "efficient"
     with _without_autocast(problem):
-        return reference.differentiable(problem, efficient.survivors(problem) if own_mask else None)
+        out = reference.differentiable(problem.unpacked(), efficient.survivors(problem) if own_mask else None)
+    return pack(out, problem.queries, problem.q.shape[2])
 
 
 def _run(problem: Problem, bias_needs_grad: bool, step: Step) -> Any:
@@ -110,7 +118,7 @@ def _refusal(name: str, problem: Problem, bias_needs_grad: bool, step: Step) -> 
 
 
 def _size_class(problem: Problem, bias_needs_grad: bool, step: Step) -> Hashable:
-    q, k, v, bias, keep, _, options, has_wide_bias = problem
+    q, k, v, bias, keep, _, options, has_wide_bias = problem[:8]
     longest = _CPU_TRIAL[2] if q.is_cpu else _GPU_TRIAL_LENGTH
     sizes = bucket(min(q.shape[2], longest)), bucket(min(k.shape[2], longest)), q.shape[3], v.shape[3]
     masks = bias is None, keep is None, options.causal, options.window is None, options.fill

@@ -105,7 +105,7 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any
 
     from . import flash_kernels
 
-    q, k, v, bias, keep, seed, options, _ = problem
+    q, k, v, bias, keep, seed, options = problem[:7]
     fill = float(options.fill) if problem.hides_keys and options.fill > -math.inf else None
     if _interpreting():  # it multiplies neither bfloat16 nor split floats
         precision = "widened" if q.dtype == torch.bfloat16 else "ieee"

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .. import buffers
+from .spans import Spans, unpack
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 Seed = int | Tensor
@@ -58,16 +59,28 @@ class Problem(NamedTuple):
     seed: Seed
     options: Options
     has_wide_bias: bool = False  # the caller's has digits that the dtype of q has not
+    queries: Spans | None = None
+    keys: Spans | None = None
 
     @classmethod
     def checked(
-        cls, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, seed: Seed, options: Options
+        cls,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        keep: Tensor | None,
+        seed: Seed,
+        options: Options,
+        queries: Spans | None = None,
+        keys: Spans | None = None,
     ) -> "Problem":
-        if not (q.dim() == k.dim() == v.dim() == 4 and _heads_agree(q.shape, k.shape, v.shape)):
-            shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-            raise ValueError(
-                f"attention takes [B, H, M, D], [B, G, N, D], [B, G, N, E] with G dividing H; got {shapes}"
-            )
+        for x, spans in (q, queries), (k, keys), (v, keys):
+            _check_spans(x, spans)
+        shapes = _padded_shape(q, queries), _padded_shape(k, keys), _padded_shape(v, keys)
+        if not (q.dim() == k.dim() == v.dim() == 4 and k.shape[2] == v.shape[2] and _heads_agree(*shapes)):
+            given = ", ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"attention takes [B, H, M, D], [B, G, N, D], [B, G, N, E] with G dividing H; got {given}")
         if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
             raise TypeError(f"attention: q, k and v need one floating dtype; got {q.dtype}, {k.dtype}, {v.dtype}")
         if keep is not None and keep.dtype != torch.bool:
@@ -78,13 +91,17 @@ class Problem(NamedTuple):
             if (seed.shape, seed.dtype, seed.device) != ((), torch.int64, q.device):
                 raise ValueError("attention: a seed must be an integer, or an int64 scalar on the device of q")
             seed = int(seed) if seed.is_cpu else seed
-        scores = (*q.shape[:3], k.shape[2])
+        scores = (*shapes[0][:3], shapes[1][2])
         has_wide_bias = bias is not None and torch.promote_types(bias.dtype, q.dtype) != q.dtype
         bias, keep = _as_mask("bias", bias, scores), _as_mask("keep", keep, scores)
         may_deepen = options.nan_rows and q.dtype.itemsize == 2 and options.fill < -1e30
         if bias is not None and bias.dtype == q.dtype and may_deepen:
             bias = _deepened(bias)
-        return cls(q, k, v, bias, keep if keep is None else compact(keep), seed, options, has_wide_bias)
+        return cls(q, k, v, bias, keep if keep is None else compact(keep), seed, options, has_wide_bias, queries, keys)
+
+    def unpacked(self) -> "Problem":
+        q, k, v = unpack(self.q, self.queries), unpack(self.k, self.keys), unpack(self.v, self.keys)
+        return self._replace(q=q, k=k, v=v, queries=None, keys=None)
 
     def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
         q = self.q
@@ -96,8 +113,12 @@ class Problem(NamedTuple):
 
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
-        batch, heads, queries, _ = self.q.shape
-        return batch, heads, queries, self.k.shape[2]
+        batch, heads, queries, _ = _padded_shape(self.q, self.queries)
+        return batch, heads, queries, _padded_shape(self.k, self.keys)[2]
+
+    @property
+    def is_packed(self) -> bool:
+        return self.queries is not None or self.keys is not None
 
     @property
     def scale(self) -> float:
@@ -106,7 +127,7 @@ class Problem(NamedTuple):
     @property
     def reach(self) -> tuple[int, int]:
         """Query i sees the keys from i - reach[0] to i + reach[1]."""
-        behind, ahead = self.q.shape[2], self.k.shape[2]
+        behind, ahead = self.scores_shape[2:]
         if self.options.window is not None:
             behind, ahead = min(behind, self.options.window - 1), min(ahead, self.options.window - 1)
         return behind, 0 if self.options.causal else ahead
@@ -131,7 +152,21 @@ class Problem(NamedTuple):
         return math.nan if self.options.nan_rows else math.inf
 
 
-def _heads_agree(q: torch.Size, k: torch.Size, v: torch.Size) -> bool:
+def _check_spans(x: Tensor, spans: Spans | None) -> None:
+    if spans is None:
+        return
+    table = spans.table
+    if (table.shape[1:], table.dtype, table.device) != ((3,), torch.int64, x.device):
+        raise ValueError("attention: a table of spans must be int64 [B, 3], on the device of q")
+    if x.dim() != 4 or x.shape[0] != 1:
+        raise ValueError(f"attention: a packed tensor must be [1, H, T, D], got {list(x.shape)}")
+
+
+def _padded_shape(x: Tensor, spans: Spans | None) -> tuple[int, ...]:
+    return x.shape if spans is None else (spans.table.shape[0], x.shape[1], spans.length, x.shape[3])
+
+
+def _heads_agree(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> bool:
     return q[0] == k[0] and q[3] == k[3] and k[:3] == v[:3] and (q[1] % k[1] if k[1] else q[1]) == 0
 
 

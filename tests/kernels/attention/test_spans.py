@@ -1,0 +1,82 @@
+"""Packed queries and keys, against float64 on the padded problem."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ortmodule_kernels import attention
+from ortmodule_kernels.attention import Options, Spans
+
+from .cases import LOWEST, SEED, Case, assert_close, truth
+
+PACKED = {
+    "self": Case(Options(dropout=0.2), B=4, M=150, N=150),
+    "grouped, causal": Case(Options(causal=True), B=3, H=4),
+    "window": Case(Options(window=20, softcap=3.0), B=3, M=140, N=140),
+    "cross": Case(Options(fill=LOWEST), B=3, M=9, N=131, D=7, E=33),
+    "bias by head": Case(Options(dropout=0.1), B=3, bias="1HMN", learned=True),
+    "bias by key": Case(B=3, bias="B11N", learned=True),
+}
+
+
+class Packing:
+    """One side's spans: the first sequence is empty if it may be, and the others start and end anywhere."""
+
+    def __init__(self, batch, length, is_packed, fewest):
+        count = torch.randint(1, length + 1, (batch,)) if is_packed else torch.full((batch,), length)
+        count[0] = fewest if is_packed else length
+        first = (torch.rand(batch) * (length - count + 1)).long()
+        self.inside = (torch.arange(length) >= first[:, None]) & (torch.arange(length) < (first + count)[:, None])
+        self.spans = Spans(torch.stack([count.cumsum(0) - count, first, count], 1), length) if is_packed else None
+
+    def __call__(self, x):
+        return x if self.spans is None else x.transpose(1, 2)[self.inside][None].transpose(1, 2)
+
+
+def packed_case(case, sides, dtype=torch.float32):
+    """The arguments of a packed call, the gradient of its result, and the packed truth."""
+    q, k, v, bias, keep, grad = case.tensors(dtype)
+    rows, columns = Packing(case.B, case.M, "q" in sides, 0), Packing(case.B, case.N, "k" in sides, 1)
+    keep = columns.inside[:, None, None] & (True if keep is None else keep)
+    options = case.options
+    if options.causal or options.window or case.keep:  # a query may see no key, and must not weigh those left out
+        options = replace(options, fill=-math.inf, nan_rows=False) if "k" in sides else options
+    options = replace(options, nan_rows=False) if "q" in sides else options  # one left out would still spoil dv
+    out, dq, dk, dv, *dbias = truth(q, k, v, bias, keep, grad * rows.inside[:, None, :, None], options)
+    arguments = rows(q), columns(k), columns(v), bias, keep, SEED, options
+    expected = rows(out), rows(dq), columns(dk), columns(dv), *dbias
+    return arguments, {"queries": rows.spans, "keys": columns.spans}, rows(grad), expected
+
+
+def through_api(arguments, spans, grad, learned=False):
+    out, stats = attention.forward(*arguments, **spans)
+    return out, *attention.backward(grad, *arguments[:5], out, stats, *arguments[5:], learned, **spans)
+
+
+@pytest.mark.parametrize("sides", ["q", "k", "qk"])
+@pytest.mark.parametrize("case", PACKED.values(), ids=PACKED)
+def test_packed_rows_give_what_padded_ones_do(case, sides):
+    arguments, spans, grad, expected = packed_case(case, sides)
+    assert_close(through_api(arguments, spans, grad, case.learned), expected, torch.float32)
+
+
+@pytest.mark.parametrize("switches", [{"use_efficient": True}, {"use_efficient": False, "use_flash": False}], ids=str)
+def test_back_ends_that_know_no_spans(switches):
+    arguments, spans, grad, expected = packed_case(PACKED["grouped, causal"].but(**switches), "qk")
+    assert_close(through_api(arguments, spans, grad), expected, torch.float32)
+
+
+def test_the_differentiable_form_takes_spans():
+    arguments, spans, grad, expected = packed_case(PACKED["bias by head"], "qk", torch.float64)
+    leaves = [x.requires_grad_() for x in arguments[:4]]
+    out = attention.differentiable(*arguments, **spans)
+    assert_close((out, *torch.autograd.grad(out, leaves, grad)), expected, torch.float64)
+
+
+def test_no_rows_at_all():
+    x, spans = torch.ones(1, 2, 0, 8), Spans(torch.zeros(3, 3, dtype=torch.int64), 5)
+    arguments = x, x, x, torch.ones(2, 5, 5), None, 0, Options()
+    *results, dbias = through_api(arguments, {"queries": spans, "keys": spans}, x, learned=True)
+    assert [result.shape for result in results] == [x.shape] * 4 and torch.equal(dbias, torch.zeros(2, 5, 5))
