@@ -9,9 +9,7 @@ from torch import nn
 import ortmodule
 from parity import assert_parity, train_step
 
-_VIEWS = re.compile(
-    r"host_.*|shape|reshape|transpose|split|take_slice|unsqueeze|squeeze|expand|identity|seed|in_order|copy"
-)
+_VIEWS = re.compile(r"host_.*|reshape|transpose|split|take_slice|unsqueeze|squeeze|expand|identity|seed|in_order|copy")
 X, ROW = (3, 5, 38), (38,)
 
 

@@ -29,7 +29,7 @@ from ortmodule.graph.values import (
     rank_of,
 )
 from ortmodule.operators.contests import bind_contest
-from ortmodule.operators.host import can_run_on_host, place_on_host
+from ortmodule.operators.host import as_expression, can_run_on_host, place_on_host
 from ortmodule.operators.table import Call, Wants, bind, traits_of
 from ortmodule.operators.tally import Tally
 from ortmodule.operators.views import copy
@@ -135,11 +135,13 @@ class _Writer:
             call = bind_contest(node) if facts(node).contested else bind(node, fast=self.fast)
         device = next((d for d in map(device_of, [*node.outputs, *inputs_of(node)]) if d != HOST), "cpu")
         arguments = [self._argument(value, wants, device) for value, wants in zip(node.inputs, call.wants, strict=True)]
-        arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
         label = f"host_{node.op_type}" if on_host else getattr(call.function, "__name__", node.op_type)
         if operator_of(node) == "Identity":
             statement = arguments[0]
+        elif (on_host or operator_of(node) == "Shape") and (expression := as_expression(node, arguments)):
+            statement, on_host = expression, True
         else:
+            arguments += [f"{_identifier(name)}={self._literal(value)}" for name, value in call.keywords.items()]
             statement = f"{self._global(call.function, label)}({', '.join(arguments)})"
         if node.outputs:
             statement = f"{', '.join(map(self.variable, node.outputs))} = {statement}"

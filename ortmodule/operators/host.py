@@ -20,6 +20,7 @@ from ortmodule.graph.values import (
     inputs_of,
     operator_of,
     rank_of,
+    shape_of,
 )
 from ortmodule.operators.table import kernel, no_gradient, traits, traits_of
 
@@ -61,6 +62,33 @@ def can_run_on_host(node: ir.Node) -> bool:
     return traits_of(node).on_host is not None and all(
         device_of(value) == HOST or value.const_value is not None for value in inputs_of(node)
     )
+
+
+def as_expression(node: ir.Node, operands: list[str]) -> str | None:
+    """The commonest nodes on the host, in Python. Between kernels, which empty the caches, a call is slow."""
+    result, given = node.outputs[0], inputs_of(node)
+    if node.op_type == "Shape":
+        return f"[*{operands[0]}.shape[{node.attributes.get_int('start', 0)}:{node.attributes.get_int('end')}]]"
+    if node.op_type in _LIST_EXPRESSIONS:
+        return _LIST_EXPRESSIONS[node.op_type](operands)
+    if any(shape_of(value) not in ((), (1,)) for value in given):
+        return None
+    numbers = [f"{text}[0]" if rank_of(value) else text for text, value in zip(operands, given)]
+    if node.op_type == "Cast":
+        number = f"{'float' if dtype_of(result).is_floating_point() else 'int'}({numbers[0]})"
+    elif node.op_type in _SIGNS:
+        number = _SIGNS[node.op_type].join(numbers)
+    else:
+        return None
+    return f"[{number}]" if rank_of(result) else number
+
+
+_SIGNS = {"Add": " + ", "Sub": " - ", "Mul": " * "}
+_LIST_EXPRESSIONS: dict[str, Callable[[list[str]], str]] = {
+    "Squeeze": lambda operands: f"{operands[0]}[0]",
+    "Unsqueeze": lambda operands: f"[{operands[0]}]",
+    "Concat": " + ".join,
+}
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:

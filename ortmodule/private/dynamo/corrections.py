@@ -93,6 +93,7 @@ CORRECTIONS = {
     "cuda_autocast": Correction("under CUDA's autocast, interpolation and recurrent layers end the graph", NOTHING),
     "scans": Correction("a graph with an associative scan on a GPU is not captured", NOTHING),
     "first_sizes": Correction("a model is compiled again when its sizes first change", NOTHING),
+    "lazy_flags": Correction("a model that sets a flag in its first call is traced twice", NOTHING),
     "repeated_blocks": Correction("each of a model's layers is traced on its own", NOTHING),
     "stored_frames": Correction("each process traces the model again", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),

@@ -257,6 +257,20 @@ def first_sizes(captured: Captured) -> bool:
     return [len(run(_ones(size))) for size in (2, 3)] == [2, 3] and run.operators == ["sin"]
 
 
+def lazy_flags(captured: Captured) -> bool:
+    def scaled(x: Tensor, options: Any) -> Tensor:
+        if options.factor is None:
+            options.factor = 2
+        return x * options.factor
+
+    run, options = captured(scaled), nn.Module()
+    vars(options)["factor"] = None
+    found = [run(_ones(1), options).item() for _ in range(2)]
+    traces = len(run.operators)
+    vars(options)["factor"] = 3
+    return traces == 1 and [*found, run(_ones(1), options).item()] == [2, 2, 3]
+
+
 class _Scale(nn.Module):
     def __init__(self, factor: int) -> None:
         super().__init__()

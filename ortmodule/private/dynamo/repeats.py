@@ -19,7 +19,7 @@ from ortmodule.private import internals
 from ortmodule.private.dynamo.corrections import BLOCKS, corrects, notes_of, variables
 from ortmodule.private.dynamo.handlers import is_handled
 from ortmodule.private.dynamo.portraits import is_value
-from ortmodule.private.dynamo.states import Call, Unlike, example_of, kind_of, mutated_objects
+from ortmodule.private.dynamo.states import Call, Unlike, example_of, kind_of, mutated_objects, other_traces
 from ortmodule.private.dynamo.witnesses import Scope, Source, fields_of, witness_of
 from ortmodule.private.fakes import HigherOrderOperator
 from ortmodule.private.names import private
@@ -72,14 +72,8 @@ class _Template:
         self._line, self._depth = _callers_line(tx), len(notes_of(tx.output).blocks)
         self._last, self._first_function = _last_call(tx.output.graph), internals.count_autograd_nodes()
         self._first_handled = len(notes_of(tx.output).handled)
-        self._traces = self._other_traces()
+        self._traces = other_traces(tx.output)
         self._versions = internals.versions_of(list(map(example_of, call.nodes)))
-
-    def _other_traces(self) -> Any:
-        """What a call may leave behind beside nodes, guards and mutations."""
-        output, effects = self._output, self._output.side_effects
-        lists = output.root_tx.debug_locals, output.random_calls, effects.tensor_hooks, notes_of(output).unguarded
-        return list(map(len, lists))
 
     def finish(self, tx: Any, result: Any, after: Call) -> bool:
         """Whether it can be copied."""
@@ -98,7 +92,7 @@ class _Template:
         return (
             after.follows_unchanged(self._call)
             and self._result.is_plain
-            and self._traces == self._other_traces()
+            and self._traces == other_traces(tx.output)
             and self._versions == internals.versions_of(list(map(example_of, self._call.nodes)))
             and not any(internals.versions_of(others))
             and len(tensors) == len(self._made) == len(set(map(storage_of, tensors)) - storages)

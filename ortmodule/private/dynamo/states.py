@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ortmodule.private.dynamo.corrections import corrects, variables
+from ortmodule.private.dynamo.corrections import corrects, notes_of, variables
 from ortmodule.private.dynamo.witnesses import Scope
 from ortmodule.private.work import hint
 
@@ -38,9 +38,15 @@ def _has_object(item: Any) -> bool:
     return item.source is not None and not isinstance(item, variables.NewGlobalVariable)
 
 
-def _is_constant(x: Any) -> bool:
+def is_constant(x: Any) -> bool:
     """`isinstance` would make Dynamo guard a value that it has not looked at."""
     return issubclass(type(x.unwrap()), variables.ConstantVariable)
+
+
+def other_traces(output: Any) -> list[int]:
+    """What a call may leave behind beside nodes, guards and mutations."""
+    hooks, unguarded = output.side_effects.tensor_hooks, notes_of(output).unguarded
+    return list(map(len, (output.root_tx.debug_locals, output.random_calls, hooks, unguarded)))
 
 
 def example_of(node: fx.Node) -> Any:
@@ -81,7 +87,7 @@ class Call:
             for name, value in self._effects.store_attr_mutations.get(item, {}).items():
                 state[key, name] = self._describe(value, by_identity=True)
                 real = inspect.getattr_static(vars(item).get("value"), name, self)
-                if _is_constant(value) and value.as_python_constant() is real:
+                if is_constant(value) and value.as_python_constant() is real:
                     restored.add((key, name))
         return state, restored
 
@@ -95,7 +101,7 @@ class Call:
 
     def _describe(self, x: Any, by_identity: bool = False) -> Any:
         x = x.unwrap()
-        if _is_constant(x):
+        if is_constant(x):
             self._constants[key := (type(x.value), repr(x.value))] = x.value
             return key
         if x.source is not None:

@@ -23,6 +23,7 @@ from torch import nn
 from ortmodule.fallback import is_users
 from ortmodule.private.dynamo import pickling
 from ortmodule.private.dynamo.corrections import corrects, notes_of
+from ortmodule.private.dynamo.lazy_flags import none_or
 from ortmodule.private.dynamo.portraits import Portraits, Unportable, is_value
 from ortmodule.private.dynamo.python_corrections import guard_order
 from ortmodule.private.dynamo.witnesses import OF_THE_PROCESS, Scope, Witness, helpers, witness_of
@@ -252,11 +253,12 @@ def _build_guards(frame: Any, evidence: _Evidence, plain: list[tuple[Any, str]],
         if conditions := evidence.conditions:
             builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, SIZE_FUNCTIONS | helpers())
 
+    ours: dict[str, Any] = {"SHAPE_ENV": on_sizes, "guard_order": guard_order, "none_or": none_or}
     guards, layouts = GuardsSet(), {}
     for source, kind, options in [*evidence.witnesses, *((source, kind, {}) for source, kind in plain)]:
         if kind == "TENSOR_MATCH":
             layouts[source], options = {"size": options["sizes"], "stride": options["strides"]}, {}
-        create = {"SHAPE_ENV": on_sizes, "guard_order": guard_order}.get(kind) or getattr(GuardBuilder, kind)
+        create = ours.get(kind) or getattr(GuardBuilder, kind)
         guards.inner.add(Guard(source, functools.partial(create, **options) if options else create))
     known = {
         "local_scope": frame.f_locals,

@@ -52,6 +52,7 @@ def _each(kinds: str, question: Callable[..., Any]) -> dict[str, Callable[..., A
 _QUESTIONS: dict[str, Callable[..., Any]] = {
     **_each("TYPE_MATCH FAKE_TENSOR_MATCH NO_TANGENT_MATCH", lambda x, **_: type(x)),
     "TENSOR_MATCH": _tensor_kind,
+    "none_or": lambda x, value: x is None or (type(x), x) == (type(value), value),
     "HASATTR": lambda x, attr: hasattr(x, attr),
     "NOT_PRESENT_IN_GENERIC_DICT": lambda x, attr: attr in vars(x),
     "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
