@@ -13,8 +13,10 @@ from .. import buffers, toolchain
 from .problem import Gradients, Problem, compact, empty_heads, empty_stats, unit_stride
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "simd::bf16", torch.float16: "simd::f16"}
-_CALL = struct.Struct("@" + 12 * "P3q" + "12qQ5d")  # `Call` in tiled.cpp
+_CALL = struct.Struct("@" + 12 * "P4q" + "2P11qQ5d")  # `Call` in tiled.cpp
 _TILE = 64
+
+takes_spans = True
 
 
 def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
@@ -26,7 +28,7 @@ def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     q = problem.q
     out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
-    splits = _splits(problem, q.shape[0] * problem.k.shape[1])
+    splits = _splits(problem, problem.scores_shape[0] * problem.k.shape[1])
     _launch("forward", problem, [out, stats, *[None] * 5], splits)
     return out, stats
 
@@ -34,24 +36,24 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
     q, k, v, bias = problem[:4]
     batch, heads, queries, keys = problem.scores_shape
-    splits, dbias, split_stride = _splits(problem, batch * k.shape[1]), None, 0
+    splits, dbias = _splits(problem, batch * k.shape[1]), None
     if bias_needs_grad and bias is not None:
         if bias.shape[2] > 1:  # splits own different rows
             splits = _splits(problem, bias.shape[0] * min(bias.shape[1], k.shape[1]))
             dbias = buffers.empty((*bias.shape[:2], queries, keys), torch.float32).zero_()
         else:
-            dbias = torch.zeros((splits * batch, heads, 1, keys), dtype=torch.float32, device=q.device)
-            split_stride = batch * heads * keys
+            dbias = torch.zeros((splits, batch, heads, 1, keys), dtype=torch.float32, device=q.device)
     dq = empty_heads(q.shape, q.dtype, q.device)
-    partial = q.dtype if splits == 1 else torch.float32
-    dk, dv = (empty_heads((splits * batch, *x.shape[1:]), partial, q.device) for x in (k, v))
+    dk, dv = (empty_heads(x.shape, q.dtype, q.device) if splits == 1 else _partial_sums(x, splits) for x in (k, v))
     tensors = [unit_stride(out), unit_stride(stats), unit_stride(grad_out), dq, dk, dv, dbias]
-    _launch("backward", problem, tensors, splits, split_stride)
+    _launch("backward", problem, tensors, splits)
     if splits > 1:
-        dk, dv = (x.transpose(1, 2).unflatten(0, (splits, -1)).sum(0).transpose(1, 2).to(q.dtype) for x in (dk, dv))
-        if dbias is not None and split_stride:
-            dbias = dbias.unflatten(0, (splits, -1)).sum(0)
-    return dq, dk, dv, dbias
+        dk, dv = (x.transpose(2, 3).sum(0).transpose(1, 2).to(q.dtype) for x in (dk, dv))
+    return dq, dk, dv, dbias if dbias is None or dbias.dim() == 4 else dbias.sum(0)
+
+
+def _partial_sums(x: Tensor, splits: int) -> Tensor:
+    return empty_heads((splits * x.shape[0], *x.shape[1:]), torch.float32, x.device).unflatten(0, (splits, -1))
 
 
 @functools.cache
@@ -70,22 +72,24 @@ def _entry(name: str, dtype: torch.dtype) -> "ctypes._NamedFuncPointer":
 def _splits(problem: Problem, tasks: int) -> int:
     """Among how many threads to share the queries of a key head, where whole heads would leave some idle."""
     threads = torch.get_num_threads()
-    blocks = -(-problem.q.shape[2] // _TILE)
+    blocks = -(-problem.scores_shape[2] // _TILE)
     return min(threads // math.gcd(tasks, threads), -(-2 * threads // tasks), blocks)
 
 
-def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: int, split_stride: int = 0) -> None:
+def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: int) -> None:
     q, k, v, bias, keep, seed, options = problem[:7]
     batch, heads, queries, keys = problem.scores_shape
     masks = [
         None if x is None else _whole_rows(x, keys) for x in (bias if bias is None else compact(bias).float(), keep)
     ]
     operands = [unit_stride(q), unit_stride(k), unit_stride(v), *masks, *tensors]
+    tables = [None if spans is None else spans.table.contiguous() for spans in (problem.queries, problem.keys)]
     threads = torch.get_num_threads() if batch * k.shape[1] * splits > 1 else 1
     call = _CALL.pack(
         *(field for x in operands for field in _view(x)),
+        *(0 if table is None else table.data_ptr() for table in tables),
         *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),
-        *(splits, split_stride, threads, seed),
+        *(splits, threads, seed),
         *(problem.scale, options.softcap or 0, options.fill, problem.empty_row_log_sum, options.dropout),
     )
     kernel = _entry(name, q.dtype)
@@ -97,8 +101,10 @@ def _whole_rows(mask: Tensor, keys: int) -> Tensor:
     return unit_stride(mask if mask.shape[3] == keys else mask.expand(-1, -1, -1, keys))
 
 
-def _view(x: Tensor | None) -> tuple[int, int, int, int]:
+def _view(x: Tensor | None) -> tuple[int, ...]:
+    """A fifth dimension, in front, has a tensor for each split."""
     if x is None:
-        return 0, 0, 0, 0
+        return 0, 0, 0, 0, 0
     shape, stride = x.shape, x.stride()
-    return x.data_ptr(), stride[0] * (shape[0] > 1), stride[1] * (shape[1] > 1), stride[2] * (shape[2] > 1)
+    split = stride[0] if len(shape) == 5 else 0
+    return x.data_ptr(), split, stride[-4] * (shape[-4] > 1), stride[-3] * (shape[-3] > 1), stride[-2] * (shape[-2] > 1)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import sys
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +15,7 @@ from ..choice import Candidate, Choice, bucket
 from . import additive, cpp, efficient, flash, libraries, reference
 from .padded import Padded
 from .problem import Gradients, Problem
-from .spans import pack
+from .spans import Spans, pack
 
 
 class BackEnd(Protocol):
@@ -46,14 +45,10 @@ Step = Callable[[BackEnd, Problem], Any]
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    if problem.is_packed:
-        return Padded(sys.modules[__name__]).forward(problem)
     return _run(problem, False, lambda back_end, problem: back_end.forward(problem))
 
 
 def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
-    if problem.is_packed:
-        return Padded(sys.modules[__name__]).backward(problem, grad_out, out, stats, bias_needs_grad)
     return _run(
         problem, bias_needs_grad, lambda back_end, _: back_end.backward(problem, grad_out, out, stats, bias_needs_grad)
     )
@@ -96,15 +91,15 @@ def _settled(problem: Problem, bias_needs_grad: bool) -> str | None:
     if options.use_flash or options.use_efficient:
         for name, forced in ("flash", options.use_flash), ("efficient", options.use_efficient):
             if forced:
-                reason = BACK_ENDS[name].refusal(problem, bias_needs_grad)
+                reason = _own_refusal(BACK_ENDS[name], problem, bias_needs_grad)
                 if reason is None:
                     return name
                 warnings.warn(f"{name} attention was asked for, but cannot run here: {reason}", stacklevel=1)
         return "aten"
     # ATen's kernel draws a mask of its own. It never competes under dropout, but stands in where flash cannot run.
     if options.dropout and problem.q.is_cuda and options.use_efficient is None:
-        no_flash = options.use_flash is False or BACK_ENDS["flash"].refusal(problem, False)
-        return "efficient" if no_flash and BACK_ENDS["efficient"].refusal(problem, False) is None else None
+        no_flash = options.use_flash is False or _own_refusal(BACK_ENDS["flash"], problem, False)
+        return "efficient" if no_flash and not _own_refusal(BACK_ENDS["efficient"], problem, False) else None
     return None
 
 
@@ -114,19 +109,28 @@ def _refusal(name: str, problem: Problem, bias_needs_grad: bool, step: Step) -> 
         return "it is ruled out, or would only be interpreted"
     if isinstance(back_end, additive.Library) and (options.use_efficient is False or options.dropout):
         return "it is ruled out, or would draw another dropout mask"
-    return back_end.refusal(problem, bias_needs_grad)
+    return _own_refusal(back_end, problem, bias_needs_grad)
+
+
+def _must_unpack(back_end: Any, problem: Problem) -> bool:
+    return problem.is_packed and not getattr(back_end, "takes_spans", False)
+
+
+def _own_refusal(back_end: Any, problem: Problem, bias_needs_grad: bool) -> str | None:
+    return back_end.refusal(problem.padded_outline() if _must_unpack(back_end, problem) else problem, bias_needs_grad)
 
 
 def _size_class(problem: Problem, bias_needs_grad: bool, step: Step) -> Hashable:
     q, k, v, bias, keep, _, options, has_wide_bias = problem[:8]
     longest = _CPU_TRIAL[2] if q.is_cpu else _GPU_TRIAL_LENGTH
-    sizes = bucket(min(q.shape[2], longest)), bucket(min(k.shape[2], longest)), q.shape[3], v.shape[3]
+    _, _, queries, keys = problem.scores_shape
+    sizes = bucket(min(queries, longest)), bucket(min(keys, longest)), q.shape[3], v.shape[3], problem.is_packed
     masks = bias is None, keep is None, options.causal, options.window is None, options.fill
     variant = bias_needs_grad, options.dropout > 0, options.softcap is None, options.use_efficient, options.use_flash
     if q.is_cpu:
         return q.dtype, sizes, masks, variant
     # Only those who accept the first problem of a class compete for it.
-    willing = has_wide_bias, q.shape[2] == k.shape[2], libraries.switches()
+    willing = has_wide_bias, queries == keys, libraries.switches()
     load = bucket(min(q.numel(), _GPU_TRIAL_ELEMENTS)), q.shape[1] // k.shape[1]
     return str(q.device), q.dtype, sizes, masks, variant, willing, load
 
@@ -151,6 +155,7 @@ def _corner(problem: Problem) -> tuple[int, int, int]:
 
 def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[Problem, bool, Step], dict[str, Any]]:
     """A corner of the problem with its masks, but random values: real ones may hide a fault or magnify rounding."""
+    is_packed, problem = problem.is_packed, problem.padded_outline()
     batch, key_heads, length = _corner(problem)
     heads = key_heads * problem.q.shape[1] // problem.k.shape[1]
     generator = torch.Generator(problem.q.device).manual_seed(0)
@@ -167,7 +172,9 @@ def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[P
         keep = keep | _first_keys(keep)
     dropout = min(problem.options.dropout, 0.5)
     options = dataclasses.replace(problem.options, scale=None, nan_rows=False, dropout=dropout)
-    grad_out = noise(q[..., :1].expand(-1, -1, -1, v.shape[3]))
+    corner = problem._replace(q=q, k=k, v=v, bias=bias, keep=keep, options=options)
+    corner = _packed_whole(corner) if is_packed else corner
+    grad_out = noise(corner.q[..., :1].expand(-1, -1, -1, v.shape[3]))
 
     def both_ways(back_end: BackEnd, problem: Problem) -> tuple[Tensor, Tensor]:
         out, stats = back_end.forward(problem)
@@ -177,7 +184,14 @@ def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[P
         # Compared as one, since a single gradient can cancel to nothing but rounding errors.
         return out, torch.cat([gradient.flatten() for gradient in gradients])
 
-    return (problem._replace(q=q, k=k, v=v, bias=bias, keep=keep, options=options), bias_needs_grad, both_ways), {}
+    return (corner, bias_needs_grad, both_ways), {}
+
+
+def _packed_whole(problem: Problem) -> Problem:
+    batch, _, queries, keys = problem.scores_shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in problem[:3])
+    of_queries, of_keys = (Spans.whole(batch, length, q.device) for length in (queries, keys))
+    return problem._replace(q=q, k=k, v=v, queries=of_queries, keys=of_keys)
 
 
 def _first_keys(mask: Tensor) -> Tensor:
@@ -186,7 +200,7 @@ def _first_keys(mask: Tensor) -> Tensor:
 
 
 def _take_step(back_end: BackEnd, problem: Problem, bias_needs_grad: bool, step: Step) -> Any:
-    return step(back_end, problem)
+    return step(Padded(back_end) if _must_unpack(back_end, problem) else back_end, problem)
 
 
 @functools.cache

@@ -75,10 +75,10 @@ class Problem(NamedTuple):
         queries: Spans | None = None,
         keys: Spans | None = None,
     ) -> "Problem":
-        for x, spans in (q, queries), (k, keys), (v, keys):
-            _check_spans(x, spans)
+        _check_spans(q, queries)
+        _check_spans(k, keys)
         shapes = _padded_shape(q, queries), _padded_shape(k, keys), _padded_shape(v, keys)
-        if not (q.dim() == k.dim() == v.dim() == 4 and k.shape[2] == v.shape[2] and _heads_agree(*shapes)):
+        if not (q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3] and _heads_agree(*shapes)):
             given = ", ".join(str(list(shape)) for shape in shapes)
             raise ValueError(f"attention takes [B, H, M, D], [B, G, N, D], [B, G, N, E] with G dividing H; got {given}")
         if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
@@ -101,6 +101,14 @@ class Problem(NamedTuple):
 
     def unpacked(self) -> "Problem":
         q, k, v = unpack(self.q, self.queries), unpack(self.k, self.keys), unpack(self.v, self.keys)
+        return self._replace(q=q, k=k, v=v, queries=None, keys=None)
+
+    def padded_outline(self) -> "Problem":
+        """The sizes of `unpacked`, without its values or its cost."""
+        if not self.is_packed:
+            return self
+        sides = (self.q, self.queries), (self.k, self.keys), (self.v, self.keys)
+        q, k, v = (x.new_empty(x.shape[3]).expand(_padded_shape(x, spans)) for x, spans in sides)
         return self._replace(q=q, k=k, v=v, queries=None, keys=None)
 
     def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
@@ -160,10 +168,12 @@ def _check_spans(x: Tensor, spans: Spans | None) -> None:
         raise ValueError("attention: a table of spans must be int64 [B, 3], on the device of q")
     if x.dim() != 4 or x.shape[0] != 1:
         raise ValueError(f"attention: a packed tensor must be [1, H, T, D], got {list(x.shape)}")
+    if table.is_cpu and not spans.covers(x.shape[2]):  # a GPU is not waited for
+        raise ValueError(f"attention: spans must lie end to end over {x.shape[2]} rows, each within {spans.length}")
 
 
 def _padded_shape(x: Tensor, spans: Spans | None) -> tuple[int, ...]:
-    return x.shape if spans is None else (spans.table.shape[0], x.shape[1], spans.length, x.shape[3])
+    return x.shape if spans is None else (spans.table.shape[0], *x.shape[1:2], spans.length, *x.shape[3:])
 
 
 def _heads_agree(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> bool:

@@ -12,6 +12,19 @@ class Spans(NamedTuple):
     table: Tensor  # int64 [B, 3]: a span's first packed row, its first padded position, and its count of rows
     length: int
 
+    @classmethod
+    def whole(cls, batch: int, length: int, device: torch.device) -> "Spans":
+        offset = torch.arange(batch, device=device) * length
+        return cls(torch.stack([offset, torch.zeros_like(offset), torch.full_like(offset, length)], 1), length)
+
+    def covers(self, rows: int) -> bool:
+        end = 0
+        for offset, first, count in self.table.tolist():
+            if offset != end or not 0 <= first <= first + count <= self.length:
+                return False
+            end += count
+        return end == rows
+
     def positions(self, rows: int) -> Tensor:
         """The index of each of the T packed rows among the B * length padded ones."""
         offset, first, count = self.table.unbind(1)

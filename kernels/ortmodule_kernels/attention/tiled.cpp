@@ -8,24 +8,32 @@ extern "C" int omp_get_thread_num();
 constexpr int TILE = 64;  // keys in a tile, and queries in a block
 constexpr float FAINT_BIAS = -1e30f;
 
+// The rows of a sequence that are stored: from which row of its tensors on, which positions they are, and how many.
+struct Span { i64 offset, first, count; };
+
 struct View {
   void* data;
-  i64 batch, head, row;  // strides, 0 where broadcast
+  i64 split, batch, head, row;  // strides, 0 where broadcast
 
   template <class T> T* at(i64 b, i64 h, i64 i) const { return (T*)data + b * batch + h * head + i * row; }
   template <class T = Element> Matrix<T> rows(i64 b, i64 h, i64 i, int count, i64 width) const {
     return {at<T>(b, h, i), row, count, (int)width};
   }
+  View of_split(i64 index) const { return {(float*)data + index * split, 0, batch, head, row}; }
 };
 
 // cpp.py writes this, field by field.
 struct Call {
   View q, k, v, bias, keep, out, stats, grad, dq, dk, dv, dbias;
+  const Span *queries, *keys;  // null where the tensors are padded
   i64 B, H, G, M, N, D, E, behind, ahead;
-  i64 splits;  // tasks that share a key head; past one, each has its own float dk and dv, as further batches
-  i64 dbias_split_stride, threads;
+  i64 splits;  // tasks that share a key head; past one, each has its own float dk and dv
+  i64 threads;
   u64 seed;
   double scale, softcap, fill, empty_row_log_sum, dropout;
+
+  Span queries_of(i64 b) const { return queries ? queries[b] : Span{0, 0, M}; }
+  Span keys_of(i64 b) const { return keys ? keys[b] : Span{0, 0, N}; }
 };
 
 // Hands out scratch memory; over a null base it only measures.
@@ -53,7 +61,7 @@ SIMD_INLINE u64 bits_of(vint lanes) {
 #endif
 }
 
-// A mask with one bit for each entry and one word for each row of a tile. Made once, for all heads that share it.
+// A mask with one bit for each entry and one word for each 64. Made once, for all heads that share it.
 struct BitMask {
   View words = {};
   i64 batches, heads, rows, tiles;
@@ -62,7 +70,7 @@ struct BitMask {
       : batches(mask.batch ? c.B : 1), heads(mask.head ? c.H : 1), rows(mask.row ? c.M : 1),
         tiles(ceil_div(c.N, TILE)) {
     if (!mask.data) return;
-    words = {scratch.take<u64>(batches * heads * rows * tiles), mask.batch ? heads * rows * tiles : 0,
+    words = {scratch.take<u64>(batches * heads * rows * tiles), 0, mask.batch ? heads * rows * tiles : 0,
              mask.head ? rows * tiles : 0, mask.row ? tiles : 0};
   }
 
@@ -81,7 +89,12 @@ struct BitMask {
     }
   }
 
-  u64 at(i64 b, i64 h, i64 i, i64 tile) const { return words.data ? words.at<u64>(b, h, i)[tile] : ~0ull; }
+  // The bits of the 64 keys from j on.
+  u64 at(i64 b, i64 h, i64 i, u64 j) const {
+    if (!words.data) return ~0ull;
+    const u64 *word = words.at<u64>(b, h, i) + j / 64, shift = j % 64;
+    return shift && j / 64 + 1 < tiles ? word[0] >> shift | word[1] << (64 - shift) : word[0] >> shift;
+  }
 };
 
 // What forward and backward share: a position in the problem, and the scores there.
@@ -105,7 +118,8 @@ struct Worker {
   float* scores = scratch.take<float>(TILE * TILE);
   float* cap_slopes = scratch.take<float>(TILE * TILE);
 
-  i64 b, g, h, first_row, first_key, tile;
+  Span queries, keys;
+  i64 b, g, h, tile, first_row, first_key;  // rows and keys count from the start of their spans
   int rows, columns;
   u64 seen[TILE];
   bool sees_all;
@@ -114,9 +128,14 @@ struct Worker {
   Worker(const Call& c, const BitMask& kept, const BitMask& bright, Scratch scratch)
       : c(c), kept(kept), bright(bright), scratch(scratch) {}
 
-  Matrix<Element> block_of(const View& x, i64 width) const { return x.rows(b, h, first_row, rows, width); }
-  int keys_in_tile() const { return min<i64>(TILE, c.N - first_key); }
-  Matrix<Element> tile_of(const View& x, i64 width) const { return x.rows(b, g, first_key, keys_in_tile(), width); }
+  Matrix<Element> block_of(const View& x, i64 width) const { return x.rows(b, h, stored_row(), rows, width); }
+  int keys_in_tile() const { return min<i64>(TILE, keys.count - first_key); }
+  template <class T = Element> Matrix<T> tile_of(const View& x, i64 width) const {
+    return x.rows<T>(b, g, keys.offset + first_key, keys_in_tile(), width);
+  }
+  i64 stored_row() const { return queries.offset + first_row; }
+  i64 query_position() const { return queries.first + first_row; }
+  i64 key_position() const { return keys.first + first_key; }
   void go_to(i64 next) { tile = next, first_key = next * TILE; }
 
   void multiply(const Product& product) { ::multiply(product, wishes); }
@@ -125,18 +144,21 @@ struct Worker {
   template <class... Views>
   void look_ahead(i64 split, const View& result, i64 result_width, const Views&... like_out) {
     i64 next_b = b, next_h = h, next_row = first_row + c.splits * TILE;
-    if (next_row >= c.M) next_row = split * TILE, next_h++;
+    if (next_row >= queries.count) next_row = split * TILE, next_h++;
     if (next_h == c.H) next_h = 0, next_b++;
     wishes.clear();
     wishes.add(block_of(result, result_width));
     if (next_b == c.B) return;
-    int count = min<i64>(TILE, c.M - next_row), keys = min<i64>(c.N, 4 * TILE);
-    wishes.add(c.q.rows(next_b, next_h, next_row, count, c.D));
-    (wishes.add(like_out.rows(next_b, next_h, next_row, count, c.E)), ...);
+    const Span next_queries = c.queries_of(next_b), next_keys = c.keys_of(next_b);
+    int count = max<i64>(min<i64>(TILE, next_queries.count - next_row), 0);
+    wishes.add(c.q.rows(next_b, next_h, next_queries.offset + next_row, count, c.D));
+    (wishes.add(like_out.rows(next_b, next_h, next_queries.offset + next_row, count, c.E)), ...);
     if (i64 next_g = next_h / (c.H / c.G); next_b != b || next_g != g) {
-      if (c.dk.data && c.splits == 1)
-        wishes.add(c.dk.rows(b, g, 0, keys, c.D)), wishes.add(c.dv.rows(b, g, 0, keys, c.E));
-      wishes.add(c.k.rows(next_b, next_g, 0, keys, c.D)), wishes.add(c.v.rows(next_b, next_g, 0, keys, c.E));
+      auto start_of = [&](const View& x, i64 b, i64 g, Span span, i64 width) {
+        wishes.add(x.rows(b, g, span.offset, min<i64>(span.count, 4 * TILE), width));
+      };
+      if (c.dk.data && c.splits == 1) start_of(c.dk, b, g, keys, c.D), start_of(c.dv, b, g, keys, c.E);
+      start_of(c.k, next_b, next_g, next_keys, c.D), start_of(c.v, next_b, next_g, next_keys, c.E);
     }
   }
 
@@ -149,7 +171,8 @@ struct Worker {
   // Calls `visit` at each tile where the block has something to compute, with `scores` filled.
   template <class Pack, class Visit>
   void each_tile(bool skip, Pack pack, Visit visit) {
-    i64 begin = skip ? max<i64>(first_row - c.behind, 0) : 0, end = skip ? min(first_row + rows + c.ahead, c.N) : c.N;
+    const i64 diagonal = query_position() - keys.first, begin = skip ? max<i64>(diagonal - c.behind, 0) : 0;
+    const i64 end = skip ? min(diagonal + rows + c.ahead, keys.count) : keys.count;
     for (go_to(begin / TILE); first_key < end; go_to(tile + 1)) {
       if (!look(skip)) continue;
       if (!packed[tile]) {
@@ -165,9 +188,9 @@ struct Worker {
   SEPARATE bool look(bool skip) {
     u64 real = low_bits(keys_in_tile()), any = 0, all = ~0ull;
     for (int i = 0; i < rows; i++) {
-      i64 row = first_row + i, diagonal = row - first_key;
-      seen[i] = real & kept.at(b, h, row, tile) & low_bits(diagonal + c.ahead + 1) & ~low_bits(diagonal - c.behind);
-      any |= seen[i] & bright.at(b, h, row, tile);
+      i64 row = query_position() + i, key = key_position(), diagonal = row - key;
+      seen[i] = real & kept.at(b, h, row, key) & low_bits(diagonal + c.ahead + 1) & ~low_bits(diagonal - c.behind);
+      any |= seen[i] & bright.at(b, h, row, key);
       all &= seen[i];
     }
     if (!skip) any = real;
@@ -187,19 +210,19 @@ struct Worker {
         store(s + at, squashed * cap);
         store(slopes + at, 1.f - squashed * squashed);
       });
-    int keys = keys_in_tile();
+    int real = keys_in_tile();
     if (c.bias.data) {
-      Matrix<float> bias = {c.bias.at<float>(b, h, first_row) + first_key, c.bias.row, rows, keys};
+      Matrix<float> bias = {c.bias.at<float>(b, h, query_position()) + key_position(), c.bias.row, rows, real};
       each_vector([&](int i, int j, int at) { store(s + at, load(s + at) + bias.at(i, j)); });
     }
     if (!sees_all)
       each_vector([&](int i, int j, int at) {
-        vfloat hidden = first_lanes(keys - j) ? splat(fill) : splat(-INF);
+        vfloat hidden = first_lanes(real - j) ? splat(fill) : splat(-INF);
         store(s + at, lanes_of(seen[i] >> j) ? load(s + at) : hidden);
       });
   }
 
-  u64 first_index() const { return ((b * c.H + h) * c.M + first_row) * c.N + first_key; }
+  u64 first_index() const { return ((b * c.H + h) * c.M + query_position()) * c.N + key_position(); }
 
   // A tile as a left operand. A product rounds its depth up to a whole word, which packing fills with zeros.
   Left along(float* x) const {
@@ -236,7 +259,7 @@ struct Forward : Worker {
     for (int i = 0; i < rows; i++) sums[i] = reduce_sum(total[i]);
     for (int i = 0; i < rows; i += LANES) store(log_sums + i, log(load(sums + i)));
     for (int i = 0; i < rows; i++) {
-      float *stats = c.stats.at<float>(b, h, first_row + i), empty = c.empty_row_log_sum;
+      float *stats = c.stats.at<float>(b, h, stored_row() + i), empty = c.empty_row_log_sum;
       stats[0] = shift[i], stats[1] = sums[i] == 0 ? empty : log_sums[i];
       scale_row(i, gain / (sums[i] == 0 ? empty : sums[i]));
     }
@@ -293,7 +316,7 @@ struct Backward : Worker {
   float* dscores = scratch.take<float>(TILE * TILE);
   float shift[TILE], log_sum[TILE], delta[TILE];  // delta: a row's weighted mean of the gradients of its weights
 
-  Word* keys() const { return keys_across + first_key / PACK * d_stride; }
+  Word* key_words() const { return keys_across + first_key / PACK * d_stride; }
   Word* values() const { return values_transposed + first_key * e_words; }
 
   SEPARATE void run_block(i64 split) {
@@ -303,7 +326,7 @@ struct Backward : Worker {
     if (PACK > 1) pack_across(queries_across, d_stride, q), pack_across(grad_across, e_stride, grad);
     bool skip = true;
     for (int i = 0; i < rows; i++) {
-      const float* stats = c.stats.at<float>(b, h, first_row + i);
+      const float* stats = c.stats.at<float>(b, h, stored_row() + i);
       shift[i] = stats[0], log_sum[i] = stats[1];
       skip &= shift[i] + log_sum[i] > floor;  // not NaN either
       vfloat sum = {};
@@ -316,7 +339,7 @@ struct Backward : Worker {
   }
 
   void pack_tile() {
-    pack_across(keys(), d_stride, tile_of(c.k, c.D));
+    pack_across(key_words(), d_stride, tile_of(c.k, c.D));
     pack_transposed(values(), TILE, tile_of(c.v, c.E));
     i64 padded = round_up(keys_in_tile(), PANEL_ROWS) * sizeof(float);
     __builtin_memset(dk + first_key * d_stride, 0, padded * d_stride);
@@ -336,7 +359,7 @@ struct Backward : Worker {
     if (!sees_all)
       each_vector([&](int i, int j, int at) { store(ds + at, lanes_of(seen[i] >> j) ? load(ds + at) : vfloat{}); });
     if (c.dbias.data) {
-      float* dbias = c.dbias.at<float>(b, h, first_row) + split * c.dbias_split_stride + first_key;
+      float* dbias = c.dbias.of_split(split).at<float>(b, h, query_position()) + key_position();
       each_vector([&, stride = c.dbias.row, width = columns](int i, int j, int at) {
         int count = min(LANES, width - j);
         store(dbias + i * stride + j, load(dbias + i * stride + j, count) + load(ds + at), count);
@@ -346,16 +369,16 @@ struct Backward : Worker {
     // The last panel of dk and dv reads a few columns past `columns`; their weights are zero or their keys padding.
     multiply({dv + first_key * e_stride, transposed(s), grad_across, e_stride, columns, (int)c.E, rows, true});
     multiply({dk + first_key * d_stride, transposed(ds), queries_across, d_stride, columns, (int)c.D, rows, true});
-    multiply({dq, along(ds), keys(), d_stride, rows, (int)c.D, columns, true});
+    multiply({dq, along(ds), key_words(), d_stride, rows, (int)c.D, columns, true});
   }
 
   SEPARATE void finish_head(i64 split) {
     auto write = [&](const View& x, i64 width, const float* sums, int stride, float scale) {
       sums = packed[tile] ? sums + first_key * stride : nullptr;
       if (c.splits == 1) unpack(tile_of(x, width), sums, stride, scale);
-      else unpack(x.rows<float>(split * c.B + b, g, first_key, keys_in_tile(), width), sums, stride, scale);
+      else unpack(tile_of<float>(x.of_split(split), width), sums, stride, scale);
     };
-    for (go_to(0); tile < tiles; go_to(tile + 1))
+    for (go_to(0); first_key < keys.count; go_to(tile + 1))
       write(c.dk, c.D, dk, d_stride, c.scale), write(c.dv, c.E, dv, e_stride, gain);
   }
 };
@@ -381,10 +404,11 @@ i64 run(const Call& c, void* memory) {
       const i64 split = task % c.splits, group = c.H / c.G;
       for (pass.b = task / c.splits / head_tasks; pass.b < c.B; pass.b += batch_tasks)
         for (pass.g = task / c.splits % head_tasks; pass.g < c.G; pass.g += head_tasks) {
+          pass.queries = c.queries_of(pass.b), pass.keys = c.keys_of(pass.b);
           __builtin_memset(pass.packed, 0, pass.tiles);
           for (pass.h = pass.g * group; pass.h < (pass.g + 1) * group; pass.h++)
-            for (pass.first_row = split * TILE; pass.first_row < c.M; pass.first_row += c.splits * TILE) {
-              pass.rows = min<i64>(TILE, c.M - pass.first_row);
+            for (pass.first_row = split * TILE; pass.first_row < pass.queries.count; pass.first_row += c.splits * TILE) {
+              pass.rows = min<i64>(TILE, pass.queries.count - pass.first_row);
               pass.run_block(split);
             }
           pass.finish_head(split);

@@ -28,14 +28,6 @@ def takes(case, device="cpu", dtype=torch.float32, back_end=efficient):
     return back_end.refusal(problem, case.learned) is None
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @every_case
 def test_plain_torch(case, monkeypatch):
     monkeypatch.setitem(reference.SCORES_PER_BLOCK, "cpu", 1)

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ortmodule_kernels import attention
-from ortmodule_kernels.attention import Options, Spans
+from ortmodule_kernels import attention, choice
+from ortmodule_kernels.attention import Options, Spans, cpp
+from ortmodule_kernels.attention.problem import Problem
 
 from .cases import LOWEST, SEED, Case, assert_close, truth
 
@@ -18,6 +19,8 @@ PACKED = {
     "cross": Case(Options(fill=LOWEST), B=3, M=9, N=131, D=7, E=33),
     "bias by head": Case(Options(dropout=0.1), B=3, bias="1HMN", learned=True),
     "bias by key": Case(B=3, bias="B11N", learned=True),
+    "holes": Case(Options(dropout=0.1), B=3, H=4, M=200, N=200, keep="B1MN", bias="B11N", padding=LOWEST),
+    "one head": Case(B=2, H=1, G=1, M=300, N=270, bias="11MN", learned=True),
 }
 
 
@@ -60,6 +63,37 @@ def through_api(arguments, spans, grad, learned=False):
 def test_packed_rows_give_what_padded_ones_do(case, sides):
     arguments, spans, grad, expected = packed_case(case, sides)
     assert_close(through_api(arguments, spans, grad, case.learned), expected, torch.float32)
+
+
+def through(back_end, arguments, spans, grad, learned):
+    problem = Problem.checked(*arguments, **spans)
+    out, stats = back_end.forward(problem)
+    *gradients, dbias = back_end.backward(problem, grad, out, stats, learned)
+    return out, *gradients, dbias if dbias is None else dbias.sum_to_size(arguments[3].shape)
+
+
+@pytest.mark.parametrize("sides", ["q", "k", "qk"])
+@pytest.mark.parametrize("case", PACKED.values(), ids=PACKED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cpp_kernel_reads_packed_rows_where_they_lie(case, sides, dtype, threads):
+    arguments, spans, grad, expected = packed_case(case, sides, dtype)
+    assert_close(through(cpp, arguments, spans, grad, case.learned), expected, dtype)
+
+
+def test_a_packed_call_reaches_the_cpp_kernel_without_copies(monkeypatch):
+    arguments, spans, grad, expected = packed_case(PACKED["self"], "qk")
+    through_api(arguments, spans, grad)  # the trial
+    monkeypatch.delattr(Problem, "unpacked")
+    with choice.recording() as used:
+        assert_close(through_api(arguments, spans, grad), expected, torch.float32)
+    assert used == [("attention", "cpp")] * 2
+
+
+@pytest.mark.parametrize("table", [[[0, 0, 3], [4, 0, 2]], [[0, 3, 3], [3, 0, 3]], [[0, 0, 3], [3, 0, 4]]], ids=str)
+def test_a_wrong_table_is_refused(table):
+    x, spans = torch.ones(1, 2, 6, 8), Spans(torch.tensor(table), 5)
+    with pytest.raises(ValueError, match="end to end"):
+        attention.forward(x, x, x, None, None, 0, Options(), queries=spans, keys=spans)
 
 
 @pytest.mark.parametrize("switches", [{"use_efficient": True}, {"use_efficient": False, "use_flash": False}], ids=str)
