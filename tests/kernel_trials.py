@@ -46,6 +46,16 @@ SWITCHES = {
 }
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def interrupt_everywhere(action):
     """Run `action` again and again, with Ctrl-C at each call and return in turn. Yields after each."""
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from fusion_checks import LAYERS, ROW, Function, X, rotary
 from graph_transformers import load_rules, rewriter
+from mixtures import mixture
 from ortmodule import ORTModule
 from parity import probe_loss
 
@@ -59,6 +60,7 @@ PROGRAMS = {
     "products.toml": [(F.linear, (15, 38), (38, 38), ROW)],
     "columns.toml": [(columns, (15, 38))],
     "cross_entropy.toml": [(lambda logits: F.cross_entropy(logits, LABELS), (15, 38))],
+    "experts.toml": [(mixture, (9, 8), (4, 8), (4, 12, 8), (4, 8, 12))],
     "normalization.toml": [LAYERS["layer norm with the residual"]],
     "softmax.toml": [LAYERS["softmax"], LAYERS["log softmax"]],
     "reshapes.toml": [(flattened_linear, X, (38, 38), ROW)],

@@ -19,6 +19,7 @@ from ortmodule_kernels.attention import cpp as attention
 from ortmodule_kernels.convolution import winograd
 from ortmodule_kernels.convolution.native import cpp_source
 from ortmodule_kernels.generated.cpp import DRIVER
+from ortmodule_kernels.grouped import cpp as grouped
 from ortmodule_kernels.matmul import native
 
 _FILES = {
@@ -63,7 +64,7 @@ def _autocast(dtype: torch.dtype) -> torch.dtype:
 
 def _kind_of(node: ir.Node) -> str | None:
     if node.op_type != "Conv":
-        return node.op_type if node.op_type in (*_FILES, "MatMul", "Attention") else None
+        return node.op_type if node.op_type in (*_FILES, "MatMul", "Attention", "GroupedProduct") else None
     if node.attributes.get_int("group", 1) > 1:
         return "Depthwise"
     has_unit_strides = set(node.attributes.get_ints("strides", [1])) == {1}
@@ -82,5 +83,5 @@ def _sources(kind: str, dtype: torch.dtype, trains: bool) -> list[str]:
     return [
         cpp_source(_FILES[kind], dtype)
         if kind in _FILES
-        else {"MatMul": native, "Attention": attention}[kind].source(dtype)
+        else {"MatMul": native, "Attention": attention, "GroupedProduct": grouped}[kind].source(dtype)
     ]

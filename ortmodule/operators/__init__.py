@@ -10,6 +10,7 @@ from ortmodule.operators import (  # noqa: F401
     convolution,
     edges,
     fused,
+    grouped,
     host,
     indexing,
     logic,

@@ -39,13 +39,12 @@ from ortmodule.graph.values import (
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.table import Call, Wants, binder, gradient, traits
 from ortmodule.private import internals
-from ortmodule_kernels import grouped, recurrent
+from ortmodule_kernels import recurrent
 
 ATEN = "org.pytorch.aten::ATen"
 
 traits(ATEN, "ortmodule::ATenGrad", needs_host=True)
 
-_LOOP_OVER_EXPERTS = "transformers::grouped_mm_fallback"  # which waits for the GPU in forward and in backward
 _NORMS_AND_POOLS = {"batch_norm", "group_norm", "max_pool2d"}
 _ENUMS = torch.dtype | torch.layout | torch.memory_format
 
@@ -144,8 +143,6 @@ def _prepare(node: ir.Node, record: bool) -> Call:
     keywords, is_view = internals.keyword_names(op), internals.may_alias(op) and not _shares_nothing(node)
     if record and op is torch.ops.aten.gru.input:
         op = recurrent.gru
-    if record and attributes["operator"] == _LOOP_OVER_EXPERTS and is_gpu(device_of(node.outputs[0])):
-        op = grouped.grouped_product
     if attributes["operator"] == "_assert_async":
         op = functools.partial(_check, op)
     if "autocast" in attributes:

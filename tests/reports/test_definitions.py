@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from graph_transformers import builtin_rules
+from mixtures import grouped_mm
 from ortmodule import ORTModule, explain
 from ortmodule.operators.table import OPERATORS
 
@@ -150,6 +151,11 @@ def messages(m, x):
     return summed[source], torch.zeros_like(hidden).index_add(0, target, m.edges)
 
 
+def experts(m, x):
+    ends = torch.arange(3).clamp(1, 2).int() * 2  # an empty group, and rows that belong to none
+    return (grouped_mm(grouped_mm(x * m.gain, m.up, ends), m.down.mT, ends),)
+
+
 def convolutions():
     first = nn.Conv2d(4, 6, (3, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2), groups=2)
     second, last = nn.Conv2d(6, 2, 2, padding=2), nn.Conv1d(2, 3, 3, stride=4)
@@ -168,6 +174,7 @@ CASES = {
     "attention": (lambda: Net(attention, q=(5, 8), k=(5, 8), v=(5, 8), bias=(4, 1, 5)), (4, 5, 8), "AttentionGrad"),
     "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient"),
     "norms": (lambda: Net(norms, gain=(4, 3), weight=(4, 3), bias=(4, 3)), (4, 3), "LayerNormalizationGrad"),
+    "experts": (lambda: Net(experts, gain=(4,), up=(3, 4, 8), down=(3, 4, 8)), (4,), "GroupedProduct GroupedOuter"),
     "messages": (lambda: Net(messages, gain=(2, 3), weight=(9, 2, 1), edges=(9, 2, 3)), (2, 3), "Propagate EdgeDots"),
 }
 

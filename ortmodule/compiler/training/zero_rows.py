@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from ortmodule.graph.values import YIELD, inputs_of, operator_of, rank_of, shape_of
+from ortmodule.operators.grouped import GROUPED_OUTER, GROUPED_PRODUCT
 from ortmodule.operators.table import traits_of
 from ortmodule.settings import Settings
 
@@ -41,7 +42,7 @@ def mark_zero_rows(graph: ir.Graph, settings: Settings) -> None:
             causes = {value: Cause.LABELS if rank_of(value) > 1 else Cause.NONE for value in node.outputs}
         elif gradients := [value for value in inputs_of(node) if value in causes]:
             cause = max(map(causes.__getitem__, gradients))
-            if operator_of(node) == "MatMul" and allowed.get(cause):
+            if operator_of(node) in ("MatMul", GROUPED_PRODUCT, GROUPED_OUTER) and allowed.get(cause):
                 facts(node).zero_rows = node.inputs.index(gradients[0])
             causes.update(dict.fromkeys(node.outputs, max(cause, _cause_in(node, gradients, cause))))
 

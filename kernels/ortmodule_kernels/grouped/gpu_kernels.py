@@ -1,4 +1,4 @@
-"""Triton kernels for `grouped.py`. Each finds its group's rows in `ends`, so the host never has to know them."""
+"""The Triton kernels. Each finds its group's rows in `ends`, so the host never has to know them."""
 
 # mypy: allow-untyped-defs
 import triton
@@ -40,7 +40,7 @@ def grouped_product(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def grouped_weight_gradient(
+def grouped_outer_product(
     x, dy, ends, out, group_stride, rows, inner, columns,
     BLOCK: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
