@@ -16,6 +16,8 @@ from ortmodule.options import DebugOptions, LogLevel
 from ortmodule.verification import verify
 from ortmodule.wrapper import ORTModule, explain, terminate
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DebugOptions",
     "FallbackWarning",

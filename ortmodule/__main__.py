@@ -1,8 +1,11 @@
-"""`python -m ortmodule doctor`: what this installation has, and whether one training step is right."""
+"""`python -m ortmodule`: `doctor` checks an installation, and `report` explains the wrappers of a script."""
 
 import argparse
+import atexit
 import dataclasses
+import os
 import platform
+import runpy
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -10,9 +13,10 @@ from importlib import metadata
 import torch
 from torch import nn
 
-from ortmodule import ORTModule, verify
+from ortmodule import ORTModule, __version__, verify
 from ortmodule.private.names import CAPTURE, MISSING, NAMES
 from ortmodule.session.health import health
+from ortmodule.session.session import Session
 from ortmodule.settings import TABLE, resolve
 from ortmodule_kernels import cache, probe, toolchain
 
@@ -43,7 +47,8 @@ def _corrections() -> Iterator[tuple[str, object]]:
 
 def _facts() -> Iterator[tuple[str, object]]:
     yield "python", platform.python_version()
-    yield from ((package, _version(package)) for package in ("ortmodule", "torch", "onnx", "onnx-ir", "triton"))
+    yield "ortmodule", __version__
+    yield from ((package, _version(package)) for package in ("torch", "onnx", "onnx-ir", "triton"))
     yield from _corrections()
     yield "compiler", _compiler()
     yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
@@ -67,10 +72,35 @@ def doctor() -> bool:
     return healthy
 
 
+def report(script: str, arguments: list[str]) -> None:
+    """Runs `script` as Python would. A session outlives its wrapper here, and holds none of its weights."""
+    sessions: list[Session] = []
+    Session.on_creation.append(sessions.append)
+    atexit.register(_explain_each, sessions, script)  # after the script's threads, and after its traceback
+    sys.argv = [script, *arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
+def _explain_each(sessions: list[Session], script: str) -> None:
+    for text in [session.report() for session in sessions] or [f"ortmodule: {script} wrapped nothing"]:
+        print(f"\n{text}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m ortmodule", description=__doc__)
-    parser.add_argument("command", choices=["doctor"])
-    parser.parse_args()
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="say what this installation has, and check one training step")
+    reporting = commands.add_parser("report", help="run a script, then print `explain` for each wrapper in it")
+    reporting.add_argument("script")
+    reporting.add_argument("arguments", nargs="*", default=[], help="the script's own")
+    args = parser.parse_args(sys.argv[1:3])  # whatever follows a script is the script's, `--` and `--help` too
+    if args.command == "report":
+        if not os.path.isfile(args.script):
+            reporting.error(f"there is no file {args.script}")
+        return report(args.script, sys.argv[3:])
     try:
         sys.exit(not doctor())
     except ValueError as error:  # a bad ORTMODULE_* variable

@@ -1,7 +1,9 @@
 """Watches a program's kernels: names them in `torch.profiler` traces, and times them for `Report.profile`."""
 
 import functools
+import json
 import math
+import os
 import sys
 import time
 import types
@@ -23,6 +25,8 @@ _SHOWN = 25
 
 @dataclass
 class Entry:
+    """The calls of one kernel in a profile."""
+
     kernel: str
     calls: int = 0
     seconds: float = 0.0
@@ -38,23 +42,33 @@ class Entry:
 
 
 class Profile:
-    """`rows`: one for each kernel name and line of the user's, the slowest first. `entries`: the same for each name.
-
-    `seconds`: the whole step.
-    """
+    """The kernels of one step, which took `seconds` in all. Print it for a table."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self._rows: dict[tuple[str, str], Entry] = {}
+        self._calls: list[tuple[Entry, float, float]] = []  # with the start and the end
 
     @property
     def rows(self) -> list[Entry]:
+        """One for each kernel and line of yours, the slowest first."""
         return _slowest_first(self._rows.values())
 
     @property
     def entries(self) -> list[Entry]:
+        """The `rows`, summed for each kernel."""
         rows, names = self.rows, dict.fromkeys(name for name, _ in self._rows)
         return _slowest_first(_sum(name, [row for row in rows if row.kernel == name]) for name in names)
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write each call of a kernel, with your line, as a file for Perfetto or `chrome://tracing`."""
+        origin = min((start for _, start, _ in self._calls), default=0.0)
+        events = [
+            {"name": row.kernel, "ph": "X", "pid": 0, "tid": 0, "args": {"source": row.source}}
+            | {"ts": 1e6 * (start - origin), "dur": 1e6 * (end - start)}
+            for row, start, end in self._calls
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     def __str__(self) -> str:
         shown, rest = self.rows[:_SHOWN], self.rows[_SHOWN:]
@@ -72,6 +86,7 @@ class Profile:
         end, source = now(), facts(site.node).source
         row = self._rows.setdefault((name, source), Entry(name, source=source))
         row.seconds += end - start
+        self._calls.append((row, start, end))
         results = [x for x in internals.leaves(result) if isinstance(x, Tensor)]
         operands = [x for x in arguments if isinstance(x, Tensor)]
         row.calls += 1

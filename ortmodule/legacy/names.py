@@ -1,13 +1,12 @@
 """The original's modules, and what each of their names is here."""
 
-import importlib.metadata
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from graph_transformers import graph_matcher
-from ortmodule import DebugOptions, LogLevel, ORTModule, fallback, register_graph_optimizer, settings
+from ortmodule import DebugOptions, LogLevel, ORTModule, __version__, fallback, register_graph_optimizer, settings
 from ortmodule.legacy import configuration, fused_ops, loss_scalers, retired, samplers, subscribers
 from ortmodule.legacy.hierarchical import HierarchicalORTModule
 from ortmodule.optim import AdamWMode, FP16_Optimizer, FusedAdam
@@ -52,13 +51,6 @@ class _WithSettings(ModuleType):
 
 def _not_installed(name: str) -> Any:
     raise AttributeError(f"onnxruntime.{name} needs the onnxruntime package; ortmodule only stands in for its training")
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("ortmodule")
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout
-        return "0"
 
 
 def _named(*members: Any) -> dict[str, Any]:
@@ -112,7 +104,7 @@ _WORKING: dict[str, dict[str, Any]] = {
     f"{_O}.ortmodule": _named(ORTModule),
     f"{_O}.torch_cpp_extensions": {},
     f"{_O}.torch_cpp_extensions.fused_ops": _public(fused_ops),
-    "torch_ort": {**_WRAPPER, "set_seed": set_seed, "__version__": _version()},
+    "torch_ort": {**_WRAPPER, "set_seed": set_seed, "__version__": __version__},
     "torch_ort.configure": {},
     "torch_ort.experimental": {},
     "torch_ort.experimental.graph_config": _named(

@@ -25,6 +25,7 @@ from ortmodule.operators import tally
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.projected_loss import PROJECTED_LOSS, has_logits
 from ortmodule.reports.coverage import Coverage
+from ortmodule.reports.notebook import Section, as_html
 from ortmodule.reports.verdict import advice
 
 WIDTH = 100
@@ -79,16 +80,21 @@ class Record:
 
 
 class Report:
-    """A wrapper's state at the time of `explain`. Print it for a summary.
+    """A wrapper's state at the time of `explain`. Print it for a summary, or show it in a notebook.
 
-    `share`: of the matrix work, what ran in graphs; None if there was none. `compile_seconds`: the time spent on
-    capture and on the first run of each program. `advice`: the one change that would gain most, or nothing.
-    `graphs`: each graph after the rules and before kernel fusion. `rewrites`: the name of a rule for each time that it
-    fired. `near_misses`, `fallbacks` and `graph_breaks`: one line of text each. `kernels`: how often each
-    `(operator, implementation)` runs in a step. `programs`: the Python that runs. `skipped`: the
-    multiplications `asked` so far of the matrix products that can skip rows, and how many of them were `skipped`.
-    `compilations`: for each graph its `origin` (compiled or loaded), its `seconds`, and `why` it was needed.
-    `saved`: for each training graph, the `size` and `description` of what its first call kept for backward.
+    Attributes:
+        share: Of forward's matrix work, what ran in graphs; None if there was none.
+        compile_seconds: The time spent on capture and on the first run of each program.
+        advice: The one change that would gain most, or nothing.
+        compilations: For each graph its `origin` (compiled or loaded), its `seconds`, and `why` it was needed.
+        rewrites: The name of a rule for each time that it fired.
+        near_misses: A line for each place where a rule nearly fitted.
+        graph_breaks: A line for each place where a graph ended early.
+        fallbacks: A line for each part that ran in eager.
+        kernels: How often each `(operator, implementation)` runs in a step.
+        programs: The Python that runs.
+        skipped: The multiplications `asked` so far of the products that can skip rows, and how many were `skipped`.
+        saved: For each training graph, the `size` and `description` of what its first call kept for backward.
     """
 
     def __init__(self, title: str, record: Record, keeps_outputs: bool) -> None:
@@ -116,6 +122,7 @@ class Report:
 
     @functools.cached_property
     def graphs(self) -> list[onnx.ModelProto]:
+        """Each graph, after the rules and before kernel fusion."""
         return [to_proto(plan.graph) for plan in self._plans]
 
     def profile(self, step: Callable[[], object]) -> Profile:
@@ -134,34 +141,43 @@ class Report:
         return profile
 
     def __str__(self) -> str:
+        verdict, sections = self._summary()
+        lines = [
+            f"  {'' if index else title:<14}{line}" for title, lines in sections for index, line in enumerate(lines)
+        ]
+        return "\n".join([verdict, *lines])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._summary(), self.programs)
+
+    def _summary(self) -> tuple[str, list[Section]]:
         if not (self._plans or self.fallbacks or self.graph_breaks or self.advice):
             if self._joins_another:
-                return f"{self._title}: it runs inside the graphs of an outer wrapper or function; explain that"
-            return f"{self._title}: nothing has been captured yet; run a training step first"
+                return f"{self._title}: it runs inside the graphs of an outer wrapper or function; explain that", []
+            return f"{self._title}: nothing has been captured yet; run a training step first", []
         nodes = [node for plan in self._plans for node in plan.nodes]
         aten = filter(None, map(aten_name, nodes))
         kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
         reasons = [f"graph {number}: {each.why}" for number, each in enumerate(self.compilations, 1) if each.why]
         work = "it" if self.share is None else f"{self.share:.0%} of the matrix work"
         graphs = f"{len(self._plans)} graph{'s' * (len(self._plans) != 1)}"
-        return "\n".join(
-            [
-                f"{self._title}: {work} ran in {graphs}; compiling took {self.compile_seconds:.1f} s",
-                *_told("Best change", [self.advice or "none found"]),
-                *_listed("Graphs", list(map(_describe, self._plans, self.compilations))),
-                *(_told("New because", reasons) if reasons else []),
-                *_counted("Rewrites", self.rewrites),
-                *_counted("Kernels", kernels),
-                *_counted("ATen nodes", aten),
-                *(_listed("Skipped", [str(self.skipped)]) if self.skipped.asked else []),
-                *(_section("Saved", _describe_saved(self.saved)) if any(self.saved) else []),
-                *(_listed("Near misses", self.near_misses) if self.near_misses else []),
-                *_told("Graph breaks", self.graph_breaks),
-                *_told("Fallbacks", self.fallbacks),
-            ]
-        )
-
-    __repr__ = __str__
+        sections = [
+            ("Best change", _told([self.advice or "none found"])),
+            ("Graphs", _listed(list(map(_describe, self._plans, self.compilations))) or ["none"]),
+            ("New because", _told(reasons)),
+            ("Rewrites", _counted(self.rewrites) or ["none"]),
+            ("Kernels", _counted(kernels) or ["none"]),
+            ("ATen nodes", _counted(aten) or ["none"]),
+            ("Skipped", _listed([str(self.skipped)] if self.skipped.asked else [])),
+            ("Saved", _describe_saved(self.saved) if any(self.saved) else []),
+            ("Near misses", _listed(self.near_misses)),
+            ("Graph breaks", _told(self.graph_breaks) or ["none"]),
+            ("Fallbacks", _told(self.fallbacks) or ["none"]),
+        ]
+        verdict = f"{self._title}: {work} ran in {graphs}; compiling took {self.compile_seconds:.1f} s"
+        return verdict, [(title, lines) for title, lines in sections if lines]
 
 
 def _describe(plan: Plan, compilation: Compilation) -> str:
@@ -181,16 +197,16 @@ def _describe_saved(graphs: list[list[Saved]]) -> list[str]:
     return [f"{megabytes(max(sizes))} in {len(most)} tensors for backward{whose}", *largest[: MAX_ITEMS - 1]]
 
 
-def _listed(title: str, items: list[str]) -> list[str]:
+def _listed(items: list[str]) -> list[str]:
     shown = items if len(items) <= MAX_ITEMS else [*items[: MAX_ITEMS - 1], f"and {len(items) - MAX_ITEMS + 1} more"]
-    return _section(title, [item if len(item) <= WIDTH - 16 else f"{item[:44]}…{item[-39:]}" for item in shown])
+    return [item if len(item) <= WIDTH - 16 else f"{item[:44]}…{item[-39:]}" for item in shown]
 
 
-def _told(title: str, items: list[str]) -> list[str]:
+def _told(items: list[str]) -> list[str]:
     """Whole, since the line and the cure come last. A path keeps only its last two parts."""
     short = [re.sub(r"\S*[/\\]([^/\\\s]+[/\\][^/\\\s]+:\d+)", r"\1", item) for item in items[: MAX_ITEMS - 1]]
     lines = [line for item in short for line in textwrap.wrap(item, WIDTH - 16, subsequent_indent="  ")]
-    return _section(title, lines + [f"and {len(items) - len(short)} more"] * (len(items) > len(short)))
+    return lines + [f"and {len(items) - len(short)} more"] * (len(items) > len(short))
 
 
 def _returns_logits(plan: Plan) -> bool:
@@ -198,10 +214,6 @@ def _returns_logits(plan: Plan) -> bool:
     return any(operator_of(node) == PROJECTED_LOSS and has_logits(node) for node in plan.nodes)
 
 
-def _counted(title: str, items: Iterable[str]) -> list[str]:
+def _counted(items: Iterable[str]) -> list[str]:
     counts = ", ".join(f"{item}×{count}" for item, count in collections.Counter(items).most_common())  # noqa: RUF001
-    return _section(title, textwrap.wrap(counts, WIDTH - 16, max_lines=MAX_ITEMS, placeholder=" …"))
-
-
-def _section(title: str, lines: list[str]) -> list[str]:
-    return [f"  {'' if index else title:<14}{line}" for index, line in enumerate(lines or ["none"])]
+    return textwrap.wrap(counts, WIDTH - 16, max_lines=MAX_ITEMS, placeholder=" …")

@@ -7,7 +7,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 import torch
@@ -59,6 +59,8 @@ _ACTIVITIES = {  # that begin at a stage
 
 
 class Session:
+    on_creation: ClassVar[list[Callable[["Session"], None]]] = []
+
     def __init__(self, title: str, settings: Settings, module: nn.Module | None = None) -> None:
         self.title, self.settings = title, settings
         self.record = Record(Coverage(self._tell_of_low_share))
@@ -82,6 +84,8 @@ class Session:
                 warn_once()
         if settings.print_memory_stats and self._health.can_capture:
             self._run = functools.partial(MemoryLog(title).watch, self._run)
+        for tell in self.on_creation:
+            tell(self)
 
     def run(
         self,

@@ -1,5 +1,8 @@
 """A step by kernel, from `explain` and in torch's profiler."""
 
+import itertools
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,6 +30,16 @@ def test_the_profile_counts_each_kernels_work(model):
     assert "GFLOP/s" in str(profile) and "GB/s" in str(profile)
     step()
     assert entries["fused_gelu"].calls == 1
+
+
+def test_a_chrome_trace_has_each_call_in_order(model, tmp_path):
+    model().sum().backward()
+    profile = ortmodule.explain(model).profile(lambda: model().sum().backward())
+    profile.export_chrome_trace(tmp_path / "step.json")
+    events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
+    assert len(events) == sum(entry.calls for entry in profile.entries)
+    assert [event["name"] for event in events if "gelu" in event["name"]] == ["fused_gelu", "fused_gelu_grad"]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(events))
 
 
 def test_kernels_have_names_in_torchs_profiler(model):
