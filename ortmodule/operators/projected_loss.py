@@ -5,6 +5,8 @@
 `logits` is given when the graph computes them anyway. The gradient goes straight to `x`, `weight` and `bias`, unless
 the logits are a result of the graph and the `watch` finds that somebody looks at their gradient. A row that is not
 `needed` is one whose loss a mask discards, so any finite number will do for it.
+
+Without `logits`, differentiation adds a fourth result: a head start on the gradients of the operands in `of`.
 """
 
 import dataclasses
@@ -23,10 +25,10 @@ from ortmodule.operators.table import Call, Wants, binder, gradient, kernel, tra
 from ortmodule.operators.tally import Tally
 from ortmodule.private import internals
 from ortmodule_kernels import cross_entropy
-from ortmodule_kernels.cross_entropy import Operands, Options
+from ortmodule_kernels.cross_entropy import HeadStart, Operands, Options
 
 PROJECTED_LOSS = "ortmodule::ProjectedCrossEntropy"
-_GRADIENT = f"{PROJECTED_LOSS}Grad"  # (dloss, rows, statistics, loan, *operands) -> those of the operands in `of`
+_GRADIENT = f"{PROJECTED_LOSS}Grad"  # (dloss, rows, statistics, loan or head start, *operands) -> those in `of`
 _BORROW = "ortmodule::Borrow"  # (x) -> (x, loan), where autograd does not check that x is unchanged
 
 _OPERANDS, _LOGITS = len(Operands._fields), Operands._fields.index("logits")
@@ -45,26 +47,32 @@ def _options(node: ir.Node, logits: ir.Value | None) -> Options:
     return Options(**given, has_logits=logits is not None)
 
 
+def _wanted(node: ir.Node) -> list[bool]:
+    return [index in node.attributes["of"].as_ints() for index in range(3)]
+
+
 @binder(PROJECTED_LOSS)
 def _bind(node: ir.Node) -> Call:
-    options = _options(node, node.inputs[_LOGITS])
+    options, count = _options(node, node.inputs[_LOGITS]), len(node.outputs)
 
-    def differentiable_projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def differentiable_projected_loss(*inputs: Any) -> tuple[Any, ...]:
         loss = cross_entropy.reference(Operands(*inputs[:_OPERANDS]), options)
-        return loss, loss.new_empty(0, dtype=torch.int64), loss.new_empty(0, 2)  # only the fast gradient reads these
+        # Only the fast gradient reads the others.
+        return (loss, loss.new_empty(0, dtype=torch.int64), loss.new_empty(0, 2), HeadStart())[:count]
 
     return Call(differentiable_projected_loss, _INPUTS)
 
 
 @binder(PROJECTED_LOSS, fast=True)
 def _bind_fast(node: ir.Node) -> Call:
-    options, tally = _options(node, node.inputs[_LOGITS]), Tally()
+    options, count, tally = _options(node, node.inputs[_LOGITS]), len(node.outputs), Tally()
+    wanted = _wanted(node) if any(y.is_graph_output() or y.uses() for y in node.outputs[3:]) else None
 
-    def projected_loss(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def projected_loss(*inputs: Any) -> tuple[Any, ...]:
         operands = Operands(*inputs[:_OPERANDS])
-        loss, rows, statistics = cross_entropy.forward(operands, options, needed=inputs[-1])
-        tally.add(len(operands.x), len(rows), operands.weight.numel() * (not options.has_logits))
-        return loss, rows, statistics
+        _, rows, _, start = results = cross_entropy.forward(operands, options, needed=inputs[-1], wanted=wanted)
+        tally.add(len(operands.x), len(rows), operands.weight.numel() * ((not options.has_logits) + start.products))
+        return results[:count]
 
     return Call(projected_loss, _INPUTS, tally=tally)
 
@@ -79,16 +87,21 @@ def _gradient(g: Builder, node: ir.Node, dloss: ir.Value, *_: None) -> list[ir.V
     x, weight = inputs_of(node)[:2]
     with g.right_after(node.outputs[0]):  # as in eager, backward reads autocast's copy of the weight
         operands[1] = g.cast(weight, dtype_of(x))
-    loan = None
     if (logits := operands[_LOGITS]) is not None:
         with g.right_after(node.outputs[0]):
             operands[_LOGITS], loan = g.node(_BORROW, [logits], [type_of(logits), Type(INT64, (), HOST)]).outputs
+    else:
+        node.attributes.add(ir.AttrInt64s("of", [index for index in trainable if index < 3]))
+        node.resize_outputs(4)
+        loan = node.outputs[3]
+        loan.name, loan.dtype, loan.shape = f"{node.outputs[0].name}_head_start", INT64, ir.Shape(())
+        facts(loan).device = HOST
     found: dict[int, ir.Value] = {}
     for of, dy in routes.items():
         if of and of[0] in trainable:
             types = [type_of(trainable[index]) for index in of]
-            inputs = [dy, *node.outputs[1:], loan, *operands]
-            found |= zip(of, g.node(_GRADIENT, inputs, types, of=list(of), **attributes_of(node)).outputs)
+            inputs = [dy, *node.outputs[1:3], loan, *operands]
+            found |= zip(of, g.node(_GRADIENT, inputs, types, **attributes_of(node) | {"of": list(of)}).outputs)
     return [found.get(index) for index in range(_OPERANDS)]
 
 
@@ -113,19 +126,19 @@ def _bind_gradient(node: ir.Node) -> Call:
 @binder(_GRADIENT, fast=True)
 def _bind_fast_gradient(node: ir.Node) -> Call:
     options, of, tally = _options(node, node.inputs[-1]), node.attributes["of"].as_ints(), Tally()
-    wanted = [index in of for index in range(3)]
+    wanted = _wanted(node)
     weight_dtype = TORCH_DTYPES[dtype_of(node.outputs[of.index(1)])] if wanted[1] else None
 
     def projected_loss_grad(dloss: Tensor, rows: Tensor, statistics: Tensor, loan: Any, *inputs: Any) -> Any:
-        operands, own = Operands(*inputs), options
-        if loan is not None and loan.was_edited():
+        operands, own, start = Operands(*inputs), options, loan if isinstance(loan, HeadStart) else HeadStart()
+        if isinstance(loan, _Loan) and loan.was_edited():
             operands, own = operands._replace(logits=None), dataclasses.replace(options, has_logits=False)
-            *_, statistics = cross_entropy.forward(operands, own, rows=rows)
-        rows, statistics = cross_entropy.rows_with_gradients(dloss, rows, statistics, own)
+            _, _, statistics, _ = cross_entropy.forward(operands, own, rows=rows)
+        rows, statistics = cross_entropy.rows_with_gradients(dloss, rows, statistics, start, own)
         if _LOGITS in of:
             return cross_entropy.logits_gradient(dloss, rows, statistics, operands, own, inputs[_LOGITS].dtype)
-        tally.add(len(operands.x), len(rows), operands.weight.numel() * sum(wanted[:2]))
-        gradients = cross_entropy.backward(dloss, rows, statistics, operands, own, wanted, weight_dtype)
+        tally.add(len(operands.x), len(rows), operands.weight.numel() * (sum(wanted[:2]) - start.products))
+        gradients = cross_entropy.backward(dloss, rows, statistics, start, operands, own, wanted, weight_dtype)
         return gradients if len(of) > 1 else gradients[0]
 
     return Call(projected_loss_grad, _GRADIENT_INPUTS, tally=tally)

@@ -5,20 +5,23 @@ With z the logits of a row, y its label, w the class weights, C their number and
     loss = (1 - e) w[y] (logsumexp(z) - z[y]) + e / C sum(w (logsumexp(z) - z))
 
 Blocks run across the classes, not the rows: each then finishes its own part of the weight's gradient, which is written
-once. Logits that the caller has are read where they are. Others are computed in forward and again in backward.
+once. Logits that the caller has are read where they are. Others are computed in forward, and again in backward
+unless `head_start.py` has a way around that.
 """
 
 import torch
 from torch import Tensor
 
 from .. import buffers
-from ..matmul import matmul
+from . import head_start, products
 from .definition import Operands, Options, reference
 from .dispatch import back_end
+from .head_start import HeadStart
 from .problem import Problem
 
 __all__ = [
     "MOST_CLASSES",
+    "HeadStart",
     "Operands",
     "Options",
     "backward",
@@ -35,47 +38,50 @@ _MOST_LABELLED = 0.97  # beyond this share, gathering the labelled rows costs mo
 
 
 def forward(
-    operands: Operands, options: Options, needed: Tensor | None = None, rows: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The float32 loss, then what backward needs: the `rows` that were used, and two statistics of each.
+    operands: Operands,
+    options: Options,
+    needed: Tensor | None = None,
+    rows: Tensor | None = None,
+    wanted: list[bool] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, HeadStart]:
+    """The float32 loss, then what backward needs: the `rows` that were used, two statistics of each, and a head start.
 
-    A row that is not `needed` may get 0 for its loss, unless that would hide a NaN or a label out of range.
+    A row that is not `needed` may get 0 for its loss, unless that would hide a NaN or a label out of range. `wanted`
+    is what backward will be called with.
     """
     problem = Problem(operands, options, _rows_to_use(operands, options, needed) if rows is None else rows)
-    loss, statistics = back_end(problem).forward(problem)
-    return loss, problem.rows, statistics
+    if wanted and problem.rows.is_cpu and len(problem.rows) and not options.has_logits:
+        loss, statistics, start = head_start.forward(problem, wanted)
+    else:
+        (loss, statistics), start = back_end(problem).forward(problem), HeadStart()
+    return loss, problem.rows, statistics, start
 
 
 def backward(
     dloss: Tensor,
     rows: Tensor,
     statistics: Tensor,
+    start: HeadStart,
     operands: Operands,
     options: Options,
     wanted: list[bool],
     dweight_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """The gradients of `x`, `weight` and `bias`, as far as they are `wanted`."""
-    problem, (x, weight, bias, *_) = Problem(operands, options, rows), operands
-    dx = dweight = dbias = None
-    if wanted[1]:
-        dweight = buffers.empty(weight.shape, dweight_dtype or weight.dtype, weight.device)
-    if wanted[2] and bias is not None:
-        dbias = (bias.new_empty if len(rows) else bias.new_zeros)(bias.shape)
-    sum_dtype = x.dtype if problem.step >= problem.classes and not x.is_cpu else torch.float32
-    gradients = back_end(problem).gradients
-    for classes, dz, column_sums in gradients(problem, dloss, statistics, x.dtype, True, dbias is not None):
-        if wanted[0]:
-            dx = matmul(dz, weight[classes], dx, dtype=x.dtype, out_dtype=sum_dtype, out=dx)
-        if dweight is not None:
-            matmul(dz, problem.x, transpose_a=True, out=dweight[classes])
-        if dbias is not None:
-            dbias[classes] = column_sums
-    if not len(rows):
-        dx, dweight = x[:0], None if dweight is None else dweight.zero_()
-    if dx is not None:
-        dx = problem.spread(dx.to(x.dtype))
-    return [gradient for gradient, flag in zip((dx, dweight, dbias), wanted) if flag and gradient is not None]
+    problem, (x, weight, *_), start = Problem(operands, options, rows), operands, start.take()
+    if start.gradients and dloss.isfinite().all():  # infinity must not meet the zeros of an ignored label
+        found, factor = start.gradients, dloss[rows, None] if options.reduction == "none" else dloss
+        for gradient in found if (factor != 1).any() else ():
+            if gradient is not None:
+                gradient *= factor
+    else:
+        problem.room, problem.is_filled, dweight = start.dweight, True, start.dweight
+        if wanted[1] and dweight is None:
+            dweight = buffers.empty(weight.shape, dweight_dtype or weight.dtype, weight.device)
+        found = products.gradients(problem, dloss, statistics, wanted, dweight)
+    if found.x is not None:
+        found = found._replace(x=problem.spread(found.x.to(x.dtype)))
+    return [gradient for gradient in found if gradient is not None]
 
 
 def logits_gradient(
@@ -87,11 +93,17 @@ def logits_gradient(
     return problem.spread(found[0] if found else rows.new_empty((0, problem.classes), dtype=dtype))
 
 
-def rows_with_gradients(dloss: Tensor, rows: Tensor, statistics: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """Forward's `rows` and `statistics`, without the rows whose loss has a gradient of zero."""
-    if options.reduction == "none" and options.skips_rows and rows.is_cpu:
+def rows_with_gradients(
+    dloss: Tensor, rows: Tensor, statistics: Tensor, start: HeadStart, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Forward's `rows` and `statistics`, without the rows whose loss has a gradient of zero.
+
+    The head start is for all of forward's rows. So they stay, or it is given up.
+    """
+    if options.reduction == "none" and options.skips_rows and rows.is_cpu and not start.gradients:
         kept = ((dloss[rows] != 0) | ~statistics.isfinite().all(1)).nonzero().flatten()
-        if len(kept) <= _MOST_LABELLED * len(rows):
+        if len(kept) <= (2 / 3 if start.is_held else _MOST_LABELLED) * len(rows):  # three products for two
+            start.take()
             return rows[kept], statistics[kept]
     return rows, statistics
 

@@ -10,6 +10,7 @@ from ..generated import Builder, Group, Output, kernel_for
 from .definition import Options
 
 _FLOAT = torch.float32
+LOWEST = torch.finfo(_FLOAT).min  # of a peak, since a block may be all -inf
 
 
 class Block(NamedTuple):
@@ -30,6 +31,11 @@ def statistics(block: Block, options: Options) -> list[Tensor]:
     return block.run(statistics_group(*block.dtypes(), options))
 
 
+def statistics_and_shares(block: Block, peak: Tensor, options: Options, dtype: torch.dtype) -> list[Tensor]:
+    """`statistics` with a peak of at least `peak`. Then exp(z - peak) times the cap's slope, and 0 at the label."""
+    return block.run(statistics_group(*block.dtypes(), options, dtype), peak)
+
+
 def gradient(
     block: Block, factors: list[Tensor], options: Options, dtype: torch.dtype, through_cap: bool
 ) -> list[Tensor]:
@@ -42,15 +48,21 @@ def gradient(
 
 
 @functools.cache
-def statistics_group(dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options) -> Group:
+def statistics_group(
+    dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options, shares_dtype: torch.dtype | None = None
+) -> Group:
     b = Builder()
     z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
-    peak = b.apply("maximum", b.apply("max", z), b.constant(torch.finfo(_FLOAT).min))  # a block may be all -inf
+    peak = b.apply("maximum", b.apply("max", z), b.tensor(_FLOAT, wide=False) if shares_dtype else b.constant(LOWEST))
     summands = [b.apply("exp", b.apply("sub", z, peak)), b.apply("where", is_label, z, b.constant(0))]
     if options.smoothing:
         summands.append(z if weights is None else b.apply("mul", z, weights))
     results = [peak, *(b.apply("sum", summand) for summand in summands)]
-    return b.finish([Output((result,), _FLOAT, wide=False) for result in results], "loss_statistics")
+    outputs = [Output((result,), _FLOAT, wide=False) for result in results]
+    if shares_dtype:
+        shares = b.apply("where", is_label, b.constant(0), _times_slope(b, summands[0], z, options))
+        outputs.append(Output((b.cast(shares, shares_dtype),), shares_dtype))
+    return b.finish(outputs, "loss_statistics")
 
 
 @functools.cache
@@ -64,11 +76,8 @@ def gradient_group(
     dz = b.apply("sub", dz, b.apply("where", is_label, for_label, b.constant(0)))
     if options.smoothing:
         dz = b.apply("sub", dz, for_all if weights is None else b.apply("mul", for_all, weights))
-    if through_cap and options.cap:
-        tanh = _times(b, z, 1 / options.cap)
-        dz = b.apply("mul", dz, b.apply("sub", b.constant(1), b.apply("mul", tanh, tanh)))
     if through_cap:
-        dz = _times(b, dz, options.scale * (options.cap or 1))
+        dz = _times(b, _times_slope(b, dz, z, options), options.scale * (options.cap or 1))
     return b.finish([Output((b.cast(dz, out_dtype),), out_dtype), Output((dz,), _FLOAT, summed=True)], "loss_gradient")
 
 
@@ -83,6 +92,14 @@ def _inputs(
         z = _times(b, z, options.scale)
         z = _times(b, b.apply("tanh", z), options.cap) if options.cap else z
     return z, is_label, weights
+
+
+def _times_slope(b: Builder, x: int, z: int, options: Options) -> int:
+    """That of the cap's tanh, at the finished logits `z`."""
+    if not options.cap:
+        return x
+    tanh = _times(b, z, 1 / options.cap)
+    return b.apply("mul", x, b.apply("sub", b.constant(1), b.apply("mul", tanh, tanh)))
 
 
 def _times(b: Builder, x: int, factor: float) -> int:

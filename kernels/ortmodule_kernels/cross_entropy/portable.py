@@ -12,11 +12,47 @@ from .problem import Problem
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The loss, and each row's peak and sum of exponentials."""
-    options, rows, labels = problem.options, problem.rows, _Labels(problem)
+    labels = _Labels(problem)
+    return _loss(problem, labels, [blocks.statistics(block, problem.options) for _, block in _blocks(problem, labels)])
+
+
+def forward_with_gradient(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """`forward` without smoothing, and the gradient of `x` if that of the loss is all ones.
+
+    It is the softmax's mixture of the weight's rows, less the label's row. The mixture is summed as in flash attention.
+    The label's part is added apart: where the softmax is nearly 1, rounding to 16 bits would lose the difference.
+    """
+    (x, weight, *_), options, labels = problem.operands, problem.options, _Labels(problem)
+    peak, dx, found = x.new_full((len(problem.rows), 1), blocks.LOWEST, dtype=torch.float32), None, []
+    for classes, block in _blocks(problem, labels):
+        *own, shares = blocks.statistics_and_shares(block, peak, options, x.dtype)
+        if dx is not None:
+            dx *= (peak - own[0]).exp()
+        dx = matmul(shares, weight[classes], dx, dtype=x.dtype, out_dtype=torch.float32, out=dx)
+        found.append(own)
+        peak = own[0]
+        del block, shares
+    assert dx is not None
+    loss, statistics = _loss(problem, labels, found)
+    picked, total = torch.stack([own[2] for own in found]).sum(0), statistics[:, 1:]
+    at_label = ((picked - peak).exp() - total) * (1 - (picked / options.cap) ** 2 if options.cap else 1)
+    dx.addcmul_(weight[labels.known].to(x.dtype), at_label)
+    share = (labels.weights / divisor(problem)).where(labels.count, 0)
+    return loss, statistics, dx.mul_(share[:, None] * (options.scale * (options.cap or 1)) / total)
+
+
+def divisor(problem: Problem) -> Tensor:
+    """What the sum of the rows' losses is divided by."""
+    is_mean = problem.options.reduction == "mean"
+    return _Labels(problem).weights.sum() if is_mean else problem.rows.new_ones((), dtype=torch.float32)
+
+
+def _loss(problem: Problem, labels: "_Labels", found: list[list[Tensor]]) -> tuple[Tensor, Tensor]:
+    """From the statistics of each block."""
+    options, rows = problem.options, problem.rows
     statistics = rows.new_zeros((len(rows), 2), dtype=torch.float32)
     losses = labels.weights
     if len(rows):
-        found = [blocks.statistics(block, options) for _, block in _blocks(problem, labels)]
         peaks, sums, picked, *weighted = (torch.cat(parts, 1) for parts in zip(*found))
         peak = peaks.amax(1)
         total = (sums * (peaks - peak[:, None]).exp()).sum(1)
@@ -45,7 +81,9 @@ def gradients(
     factors = [factor[:, None] for factor in (peak, for_softmax, for_label, for_all)]
     for classes, block in _blocks(problem, labels):
         dz, column_sums = blocks.gradient(block, factors, options, dtype, through_cap)
+        del block
         yield classes, dz, column_sums if with_sums else None
+        del dz
 
 
 class _Labels:
@@ -54,7 +92,7 @@ class _Labels:
     def __init__(self, problem: Problem) -> None:
         self.values = problem.operands.labels.index_select(0, problem.rows)
         self.count = self.values != problem.options.ignore_index
-        known = self.values.where(self.count, 0)
+        self.known = known = self.values.where(self.count, 0)
         if known.is_cpu and len(wrong := known[(known < 0) | (known >= problem.classes)]):
             raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
         given = problem.operands.class_weights
@@ -69,16 +107,20 @@ def _all_weights(problem: Problem) -> Tensor | int:
 
 
 def _blocks(problem: Problem, labels: _Labels) -> Iterator[tuple[slice, blocks.Block]]:
-    (x, weight, bias, _, weights, logits), options = problem.operands, problem.options
+    (*_, weights, logits), options = problem.operands, problem.options
     as_floats = labels.values.float()[:, None]
     numbers = torch.arange(problem.classes, dtype=torch.float32, device=as_floats.device)
     for classes in problem.blocks():
-        if logits is not None:
-            z = problem.take(logits[:, classes])
-        elif bias is not None and options.wide_bias:
-            z = matmul(problem.x, weight[classes], transpose_b=True, dtype=x.dtype) + bias[classes]
-        else:
-            own_bias = None if bias is None else bias[classes]
-            z = matmul(problem.x, weight[classes], own_bias, transpose_b=True, dtype=x.dtype)
+        z = _projected(problem, classes) if logits is None else problem.take(logits[:, classes])
         own_weights = weights[classes] if weights is not None and options.smoothing else None
         yield classes, blocks.Block(z, as_floats, numbers[classes], own_weights)
+        del z
+
+
+def _projected(problem: Problem, classes: slice) -> Tensor:
+    x, weight, bias, *_ = problem.operands
+    bias, z = None if bias is None else bias[classes], problem.place(classes)
+    inner, outer = (None, bias) if problem.options.wide_bias else (bias, None)
+    if z is None or not problem.is_filled:
+        z = matmul(problem.x, weight[classes], inner, transpose_b=True, dtype=x.dtype, out=z)
+    return z if outer is None else z + outer

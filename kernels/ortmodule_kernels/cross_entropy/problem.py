@@ -21,6 +21,8 @@ class Problem:
         self.operands, self.options, self.rows = operands, options, rows
         self.classes, self.is_whole = len(operands.weight), len(rows) == len(operands.labels)
         self.step = step or self._classes_in_a_block()
+        self.room: Tensor | None = None  # [classes, any]: memory where the blocks' products are kept, as far as it goes
+        self.is_filled = False  # whether they are there already
 
     def _classes_in_a_block(self) -> int:
         rows = max(len(self.rows), 1)
@@ -32,6 +34,15 @@ class Problem:
     def blocks(self) -> Iterator[slice]:
         starts = range(0, self.classes if len(self.rows) else 0, self.step)
         return (slice(start, min(start + self.step, self.classes)) for start in starts)
+
+    def place(self, classes: slice) -> Tensor | None:
+        """Of a block in `room`. The block's own rows of `room` overlap the place of no later one."""
+        if self.room is None:
+            return None
+        memory, shape = self.room.view(-1).view(self.x.dtype), (len(self.rows), classes.stop - classes.start)
+        start = classes.start * max(len(self.rows), len(memory) // self.classes)
+        place = memory[start : start + shape[0] * shape[1]]
+        return place.view(shape) if len(place) == shape[0] * shape[1] else None
 
     @functools.cached_property
     def x(self) -> Tensor:

@@ -37,8 +37,8 @@ def dloss(loss):
 
 
 def run(given, options):
-    loss, rows, statistics = cross_entropy.forward(given, options)
-    return [loss, *cross_entropy.backward(dloss(loss), rows, statistics, given, options, [True] * 3)]
+    loss, *saved = cross_entropy.forward(given, options)
+    return [loss, *cross_entropy.backward(dloss(loss), *saved, given, options, [True] * 3)]
 
 
 def expected(given, options):
@@ -73,7 +73,7 @@ def test_the_gradient_of_logits_that_hide_classes(on_triton):
     given = operands(options, False)
     given.logits[:, 4:40] = -math.inf
     with interpreting():
-        loss, *saved = cross_entropy.forward(given, options)
+        loss, *saved, _ = cross_entropy.forward(given, options)
         found = cross_entropy.logits_gradient(dloss(loss), *saved, given, options, torch.float32)
     truth = cross_entropy.reference(given._replace(logits=given.logits.requires_grad_()), options)
     torch.testing.assert_close([loss, found], [truth, *torch.autograd.grad(truth, given.logits, dloss(loss))])

@@ -21,6 +21,8 @@ CLASSES, WIDTH = 1100, 8
 def several_blocks(monkeypatch):
     monkeypatch.setattr(cross_entropy.problem, "CPU_BLOCK_ELEMENTS", 1)
     monkeypatch.setattr(cross_entropy.problem, "LEAST_CLASSES", 300)
+    monkeypatch.setattr(cross_entropy.head_start, "RUN_BYTES", 8 * 4 * CLASSES)
+    monkeypatch.setattr(cross_entropy.head_start, "LEAST_RUN", 1)
 
 
 def flat(logits, labels, **options):
