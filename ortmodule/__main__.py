@@ -84,7 +84,7 @@ def report(script: str, arguments: list[str]) -> None:
 
 
 def _explain_each(sessions: list[Session], script: str) -> None:
-    for text in [session.report() for session in sessions] or [f"ortmodule: {script} wrapped nothing"]:
+    for text in [str(session.report()) for session in sessions] or [f"ortmodule: {script} wrapped nothing"]:
         print(f"\n{text}", flush=True)
 
 
