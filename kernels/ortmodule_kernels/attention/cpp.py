@@ -13,7 +13,8 @@ from .. import buffers, toolchain
 from .problem import Gradients, Problem, compact, empty_heads, empty_stats, unit_stride
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "simd::bf16", torch.float16: "simd::f16"}
-_CALL = struct.Struct("@" + 12 * "P4q" + "2P11qQ5d")  # `Call` in tiled.cpp
+_CALL = struct.Struct("@" + 12 * "P4q" + "2P12qQ5d")  # `Call` in tiles.h
+_FILES = "products.h", "tiles.h", "tiled.cpp"
 _TILE = 64
 
 takes_spans = True
@@ -26,27 +27,29 @@ def refusal(problem: Problem, bias_needs_grad: bool) -> str | None:
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q = problem.q
+    q, batch = problem.q, problem.scores_shape[0]
     out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
-    splits = _splits(problem, problem.scores_shape[0] * problem.k.shape[1])
-    _launch("forward", problem, [out, stats, *[None] * 5], splits)
+    splits = _shares(batch * problem.k.shape[1], _blocks(problem) * q.shape[1] // problem.k.shape[1])
+    _launch("forward", problem, [out, stats, *[None] * 5], batch, splits)
     return out, stats
 
 
 def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool) -> Gradients:
     q, k, v, bias = problem[:4]
     batch, heads, queries, keys = problem.scores_shape
-    splits, dbias = _splits(problem, batch * k.shape[1]), None
-    if bias_needs_grad and bias is not None:
-        if bias.shape[2] > 1:  # splits own different rows
-            splits = _splits(problem, bias.shape[0] * min(bias.shape[1], k.shape[1]))
-            dbias = buffers.empty((*bias.shape[:2], queries, keys), torch.float32).zero_()
-        else:
-            dbias = torch.zeros((splits, batch, heads, 1, keys), dtype=torch.float32, device=q.device)
+    parts, head_tasks, blocks, dbias = batch, k.shape[1], _blocks(problem) * heads // k.shape[1], None
+    if bias_needs_grad and bias is not None and bias.shape[2] > 1:  # splits own different rows of it
+        if bias.shape[1] == 1:
+            head_tasks, blocks = 1, _blocks(problem)
+        parts = batch if bias.shape[0] > 1 else _shares(head_tasks, batch)
+        dbias = buffers.empty((parts, bias.shape[1], queries, keys), torch.float32).zero_()
+    splits = _shares(parts * head_tasks, blocks)
+    if bias_needs_grad and dbias is None:
+        dbias = torch.zeros((splits, batch, heads, 1, keys), dtype=torch.float32, device=q.device)
     dq = empty_heads(q.shape, q.dtype, q.device)
     dk, dv = (empty_heads(x.shape, q.dtype, q.device) if splits == 1 else _partial_sums(x, splits) for x in (k, v))
     tensors = [unit_stride(out), unit_stride(stats), unit_stride(grad_out), dq, dk, dv, dbias]
-    _launch("backward", problem, tensors, splits)
+    _launch("backward", problem, tensors, parts, splits)
     if splits > 1:
         dk, dv = (x.transpose(2, 3).sum(0).transpose(1, 2).to(q.dtype) for x in (dk, dv))
     return dq, dk, dv, dbias if dbias is None or dbias.dim() == 4 else dbias.sum(0)
@@ -58,7 +61,7 @@ def _partial_sums(x: Tensor, splits: int) -> Tensor:
 
 @functools.cache
 def source(dtype: torch.dtype) -> str:
-    files = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("products.h", "tiled.cpp"))
+    files = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _FILES)
     return "\n".join([f"#define OPERAND {_ELEMENTS[dtype]}", *files])
 
 
@@ -69,14 +72,17 @@ def _entry(name: str, dtype: torch.dtype) -> "ctypes._NamedFuncPointer":
     return function
 
 
-def _splits(problem: Problem, tasks: int) -> int:
-    """Among how many threads to share the queries of a key head, where whole heads would leave some idle."""
+def _blocks(problem: Problem) -> int:
+    return -(-problem.scores_shape[2] // _TILE)
+
+
+def _shares(tasks: int, most: int) -> int:
+    """Into how many to cut each of some tasks, where whole ones would leave threads idle."""
     threads = torch.get_num_threads()
-    blocks = -(-problem.scores_shape[2] // _TILE)
-    return min(threads // math.gcd(tasks, threads), -(-2 * threads // tasks), blocks)
+    return min(threads // math.gcd(tasks, threads), -(-2 * threads // tasks), most)
 
 
-def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: int) -> None:
+def _launch(name: str, problem: Problem, tensors: list[Tensor | None], parts: int, splits: int) -> None:
     q, k, v, bias, keep, seed, options = problem[:7]
     batch, heads, queries, keys = problem.scores_shape
     masks = [
@@ -84,12 +90,12 @@ def _launch(name: str, problem: Problem, tensors: list[Tensor | None], splits: i
     ]
     operands = [unit_stride(q), unit_stride(k), unit_stride(v), *masks, *tensors]
     tables = [None if spans is None else spans.table.contiguous() for spans in (problem.queries, problem.keys)]
-    threads = torch.get_num_threads() if batch * k.shape[1] * splits > 1 else 1
+    threads = torch.get_num_threads() if parts * k.shape[1] * splits > 1 else 1
     call = _CALL.pack(
         *(field for x in operands for field in _view(x)),
         *(0 if table is None else table.data_ptr() for table in tables),
         *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),
-        *(splits, threads, seed),
+        *(parts, splits, threads, seed),
         *(problem.scale, options.softcap or 0, options.fill, problem.empty_row_log_sum, options.dropout),
     )
     kernel = _entry(name, q.dtype)

@@ -44,6 +44,33 @@ def test_cpp_on_a_long_sequence():
     check(cpp, Case(Options(causal=True, dropout=0.1), B=1, H=1, G=1, M=601, N=601), torch.float32)
 
 
+@pytest.mark.parametrize("threads", [4, 14], indirect=True)
+@pytest.mark.parametrize("bias", ["1HMN", "11MN", "B1MN", "BHMN", "1H1N", None])
+def test_cpp_shares_few_heads_among_many_threads(bias, threads):
+    check(cpp, Case(B=5, H=3, G=1, M=130, N=49, bias=bias, learned=bias is not None), torch.float32)
+
+
+@pytest.mark.parametrize("hidden_by", ["keep", "bias", "window"])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_cpp_does_not_touch_the_values_of_other_documents(hidden_by, dtype):
+    """The middle one has NaN for values, and shares a tile with each of the others."""
+    q, k, v, _, _, grad = Case(B=1, M=200, N=200).tensors(dtype)
+    document = torch.bucketize(torch.arange(200), torch.tensor([48, 144]), right=True)
+    same, outer, spoilt = document[:, None] == document, document != 1, document == 1
+    masks, options = (None, same), Options(causal=True, dropout=0.1)
+    if hidden_by == "bias":
+        masks = torch.zeros(200, 200, dtype=dtype).masked_fill(~same, LOWEST), None
+    if hidden_by == "window":
+        masks, options = (None, None), Options(window=17)
+        spoilt = (torch.arange(200) >= 80) & (torch.arange(200) < 112)
+    expected = truth(q, k, v, *masks, grad, options)
+    v[:, :, spoilt] = math.nan
+    problem = Problem.checked(q, k, v, *masks, SEED, options)
+    out, stats = cpp.forward(problem)
+    dq = cpp.backward(problem, grad, out, stats, False)[0]
+    assert_close([x[:, :, outer] for x in (out, dq)], [x[:, :, outer] for x in expected[:2]], dtype)
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if takes(case)])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_efficient_on_the_cpu(name, dtype):
