@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/compiler/skipping/test_*_kernels.py tests/compiler/fusion/test_layers.py tests/compiler/fusion/test_edges.py \
 	-k "not triton and not flash"
 
-.PHONY: model-table demo test test-cpus lint sweep sanitize operators benchmark gpu-rehearsal gpu-check test-oldest test-newest
+.PHONY: model-table docs demo test test-cpus lint sweep sanitize operators benchmark gpu-rehearsal gpu-check test-oldest test-newest
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -16,6 +16,10 @@ lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Strict: a link to a missing page or heading fails the build.
+docs: .venv/dev.done
+	$(BIN)/mkdocs build $(ARGS)
 
 test-cpus: .venv/dev.done
 	OMP_WAIT_POLICY=passive $(BIN)/python scripts/each_instruction_set.py -n 2 $(ARGS)

@@ -118,6 +118,8 @@ class TensorType:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """One table of a rule file, as `load_rules` reads it."""
+
     name: str
     doc: str
     file: str

@@ -34,8 +34,10 @@ class NearMiss:
 
 @dataclass
 class Outcome:
-    fired: list[str] = field(default_factory=list)  # a rule's name for each time it fired
-    near_misses: list[NearMiss] = field(default_factory=list)  # in the final graph
+    """`fired` has a rule's name for each time that it fired, and `near_misses` are those of the final graph."""
+
+    fired: list[str] = field(default_factory=list)
+    near_misses: list[NearMiss] = field(default_factory=list)
 
 
 def apply_rules(target: ir.Graph | ir.Model, rules: Iterable[Rule]) -> Outcome:

@@ -14,6 +14,8 @@ PREFIX = "ORTMODULE_"
 
 
 class LogLevel(enum.IntEnum):
+    """`VERBOSE`, `DEVINFO`, `INFO`, `WARNING`, `ERROR` or `FATAL`: from the most output to the least."""
+
     VERBOSE = 0
     DEVINFO = 1
     INFO = 2

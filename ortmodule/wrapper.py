@@ -28,7 +28,11 @@ _SLOTS = ("_ortmodule_inner", "_ortmodule_session", "_ortmodule_entries", "_ortm
 
 
 class ORTModule(nn.Module):
-    """Trains `module`'s own parameters, faster. `settings` are listed in docs/reference/settings.md."""
+    """Trains `module`'s own parameters, faster.
+
+    The result is an instance of the module's class, and shares its attributes, hooks and `state_dict`. Each of the
+    `settings` is also an `ORTMODULE_*` variable; the manual's page on settings lists them.
+    """
 
     __slots__ = _SLOTS
     _ortmodule_inner: Any
@@ -171,7 +175,10 @@ def explain(model: nn.Module | ORTFunction) -> Report:
 
 
 def terminate(model: nn.Module | ORTFunction) -> None:
-    """From any thread, make the run in progress, or else the next one, raise `Terminated` between two nodes."""
+    """From any thread, make the run in progress, or else the next one, raise `Terminated` between two nodes.
+
+    After that, as after Ctrl-C, the wrapper goes on working.
+    """
     session_of(model).stop.append(True)
 
 

@@ -104,6 +104,8 @@ fallback off, at the case's own tolerances.
 Of {count:,} cases, **{right:,} ({share:.1%}) are right**, {refused} are refused at load and {wrong} are wrong.
 The other {rounding} miss their tolerance by rounding: no element is off by more than the last bit of the largest.
 
+Right in every case: {perfect}.
+
 Also read, with no case of their own: {untested}.
 
 | Operator | Right | Rounding | Refused | Wrong |
@@ -114,11 +116,13 @@ Also read, with no case of their own: {untested}.
 
 def table(counts):
     total = sum(counts.values(), collections.Counter())
-    rows = [[name, *(str(counts[name][verdict] or "") for verdict in VERDICTS)] for name in sorted(counts)]
+    perfect = {name for name, verdicts in counts.items() if verdicts["right"] == verdicts.total()}
+    rows = [[name, *(str(counts[name][each] or "") for each in VERDICTS)] for name in sorted(counts.keys() - perfect)]
     return PAGE.format(
         version=onnx.__version__,
         count=total.total(),
         share=total["right"] / total.total(),
+        perfect=", ".join(f"`{name}`" for name in sorted(perfect)),
         untested=", ".join(f"`{name}`" for name in sorted(DEFINITIONS.keys() - {*counts, GUARDED_SOFTMAX})),
         rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
         **{verdict: total[verdict] for verdict in VERDICTS},

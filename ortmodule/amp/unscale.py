@@ -18,7 +18,7 @@ def unscale_fp16_grads_into_fp32_grads(
     """Adds each `half.grad.float() * (1 / scale)` to `master.grad`, which is created if it is None.
 
     A half without a gradient is skipped. `found_inf`, one int32, is set to 1 if a half's gradient holds an infinity or
-    a NaN, and is never cleared. Nothing waits for the GPU.
+    a NaN, and is never cleared. Mismatched lists are refused before anything is written. Nothing waits for the GPU.
     """
     halves, masters = list(halves), list(masters)
     if not halves or not masters:

@@ -25,7 +25,7 @@ _SHOWN = 25
 
 @dataclass
 class Entry:
-    """The calls of one kernel in a profile."""
+    """The calls of one kernel in a profile. `source` is your line."""
 
     kernel: str
     calls: int = 0

@@ -27,8 +27,9 @@ def register_operator(
     """Add the operator `domain::Name`, for ONNX files and rule files. Gives a function that calls it from PyTorch.
 
     `forward(*inputs, **attributes)` gives a tensor or a tuple of them. `gradient(*output_gradients, *inputs,
-    **attributes)` gives one gradient, or None, for each input. Neither may change its arguments. Shapes are found by
-    calling `like`, or else `forward`, on tensors that have no values.
+    **attributes)` gives one gradient, or None, for each input. Neither may change its arguments. Attributes are
+    numbers, strings and lists of them. Shapes are found by calling `forward` on tensors that have no values; if it
+    needs values, give `like`, a function that returns tensors of the outputs' shapes and dtypes.
     """
     if not re.fullmatch(r"[A-Za-z_][\w.]*::[A-Za-z_]\w*", name, flags=re.ASCII):
         raise ValueError(f"an operator's name is 'domain::Name', not {name!r}")

@@ -18,10 +18,11 @@ CANDIDATES: dict[str, dict[str, Candidate]] = {}
 def register_kernel(
     operator: str, name: str, accepts: Callable[..., str | None] | None = None
 ) -> Callable[[Function], Function]:
-    """A decorator that enters a candidate for an operator of the training graph, in graphs compiled from now on.
+    """A decorator that offers a kernel for an operator of `explain(model).graphs`, in graphs compiled from now on.
 
-    It takes the node's inputs and, as keywords, its attributes; `accepts` takes the same and gives None or a reason to
-    refuse. On first use for a size it is checked against the built-in kernel and timed, and runs only if it wins.
+    It takes the node's inputs, with sizes and axes as Python numbers, and its attributes as keywords; `accepts` takes
+    the same and gives None or a reason to refuse. On first use for a size it is checked against the built-in kernel
+    and timed, and runs only if it wins. The operator is no longer fused, which can cost more than the kernel gains.
     """
     if operator not in OPERATORS or OPERATORS[operator].bind is None:
         raise ValueError(f"no operator is named {operator!r}; the graphs of ortmodule.explain(model) show their names")
