@@ -86,10 +86,15 @@ def saved_by(functions: Sequence[Any], also: Sequence[str] = (), since: int = 0)
         if (function := pending.pop()) is not None and function not in seen and function._sequence_nr() >= since:
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
-            is_stand_in = getattr(function, "_forward_cls", None) is StandIn
-            names = ("saved_tensors",) if is_stand_in else (*_saved_names(function.__class__), *also)
+            names = ("saved_tensors",) if _has_own_context(function) else (*_saved_names(function.__class__), *also)
             values = internals.leaves([getattr(function, name, None) for name in names])
             yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
+
+
+def _has_own_context(function: Any) -> bool:
+    """Whether it is a stand-in's node, or that of an operator from `torch.library`."""
+    kind = getattr(function, "_forward_cls", object)
+    return kind is StandIn or kind.__name__.startswith("GeneratedBackwardFor")
 
 
 @functools.cache

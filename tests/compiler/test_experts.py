@@ -28,6 +28,7 @@ def test_routing_compiles_nothing(wrap):
     report = explain(assert_parity(wrap, Mixture(), run))
     assert len(report.graphs) == 1
     assert report.rewrites.count("grouped_product") == 2 and report.rewrites.count("weighted_experts") == 1
+    assert "Copy" not in {node.op_type for node in report.graphs[0].graph.node}  # eager saves the weights too
 
 
 def test_backward_skips_the_rows_of_masked_tokens(wrap):
