@@ -69,13 +69,14 @@ class Tracer(TorchDispatchMode):
         if composite and not (op in self.recorder.translations or _stays_whole(op)):
             with _autocast_as_in_eager(op), self:
                 return op.decompose(*args, **kwargs)
-        if composite and not all(x.is_cpu for x in args[:1] if isinstance(x, Tensor)):
+        if op.overloadpacket.__name__ in _RECURRENT:
             with _autocast_as_in_eager(op), self:
-                if _widens_inside(op):
-                    args = tuple(map(autocast.widened, args))
-                is_cudnns = op.overloadpacket.__name__ in _RECURRENT and autocast.is_autocast(args[0])
-            if is_cudnns:
+                is_cast = autocast.is_autocast(args[0], on_cpu_too=True)
+            if is_cast:
                 return self._recurrent_under_autocast(op, internals.in_schema_order(op, args, kwargs))
+        if composite and not all(x.is_cpu for x in args[:1] if isinstance(x, Tensor)) and _widens_inside(op):
+            with _autocast_as_in_eager(op), self:
+                args = tuple(map(autocast.widened, args))
         arguments = internals.in_schema_order(op, args, kwargs)
         values = self.read(arguments)
         result = _run_opened(op, args, kwargs) if composite else op(*args, **kwargs)
@@ -88,10 +89,12 @@ class Tracer(TorchDispatchMode):
 
     def _recurrent_under_autocast(self, op: Any, arguments: list[Any]) -> Any:
         """Autocast stays on for this node, since it alone can cast the weights into the one buffer that cuDNN reads."""
-        if (dtype := autocast.recurrent_dtype(arguments[0])) is None:
-            raise NotImplementedError("a recurrent layer runs under autocast without cuDNN")
+        x, states, *_ = arguments
+        if (dtype := autocast.recurrent_dtype(x, states, is_gated=op.overloadpacket is aten.gru)) is None:
+            raise NotImplementedError("a recurrent layer runs under autocast without cuDNN or oneDNN")
         result = _run_opened(op, autocast.cast_floats(arguments, dtype), {})
-        self._record(op, arguments, self.read(arguments), result, autocast=str(torch.get_autocast_dtype("cuda")))
+        narrow = torch.get_autocast_dtype(x.device.type)
+        self._record(op, arguments, self.read(arguments), result, autocast=str(narrow))
         self.work += matrix_work(op, arguments, result)
         return result
 

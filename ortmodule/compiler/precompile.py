@@ -14,7 +14,7 @@ from torch import nn
 from graph_transformers.facts import facts
 from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
 from ortmodule.settings import Settings
-from ortmodule_kernels import toolchain
+from ortmodule_kernels import recurrent, toolchain
 from ortmodule_kernels.attention import cpp as attention
 from ortmodule_kernels.convolution import winograd
 from ortmodule_kernels.convolution.native import cpp_source
@@ -47,6 +47,9 @@ def start_for_module(module: nn.Module) -> None:
 
 def start_for_call(target: Any, arguments: Any) -> None:
     """From a call that Dynamo is tracing."""
+    is_recurrent = any(target is getattr(torch, cell) for cell in recurrent.GATES) and arguments
+    if is_recurrent and (x := arguments[0].node.meta["example_value"]).is_cpu:
+        _start([target.__name__], _autocast(x.dtype), trains=False)
     is_attention = target is nn.functional.scaled_dot_product_attention and arguments
     if is_attention and (query := arguments[0].node.meta["example_value"]).is_cpu:
         _start(["Attention"], _autocast(query.dtype), trains=False)
@@ -78,6 +81,8 @@ def _start(kinds: Iterable[str], dtype: torch.dtype, trains: bool, *first: str) 
 
 @functools.cache
 def _sources(kind: str, dtype: torch.dtype, trains: bool) -> list[str]:
+    if kind in recurrent.GATES:
+        return [recurrent.source(kind, dtype)]
     if kind == "Winograd":
         return [winograd.source(dtype, side) for side in ((2, 4) if trains else (2,))]
     return [

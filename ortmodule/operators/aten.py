@@ -8,7 +8,7 @@ Each argument of the schema is an input, in order; an absent input is None. Attr
     list_args, list_sizes       the arguments that are lists, and how many inputs each of them spans
     written_args                the inputs that the operator changes. It gets copies, which are outputs too
     copied_args                 those of them that are copies already
-    autocast                    the dtype of CUDA's autocast, if the operator must run under it
+    autocast                    the dtype of autocast, if the operator must run under it
     differentiable_args         the inputs whose gradients are wanted. The last output is then a context for `ATenGrad`
     sparse_gradient             the gradient of the first input is a sparse tensor
 """
@@ -117,7 +117,7 @@ def _check(op: Any, *arguments: Any) -> None:
 
 
 def _under_autocast(op: Any, autocast: torch.dtype, dtype: torch.dtype, *arguments: Any) -> list[Tensor]:
-    with torch.autocast("cuda", autocast, cache_enabled=False):
+    with torch.autocast(arguments[0].device.type, autocast, cache_enabled=False):
         return [y.to(dtype) for y in op(*arguments)]  # which they are, unless cuDNN has been switched off since
 
 
@@ -141,8 +141,8 @@ def _prepare(node: ir.Node, record: bool) -> Call:
     attributes = attributes_of(node)
     op = internals.find_operator(attributes["operator"], attributes.get("overload_name", ""))
     keywords, is_view = internals.keyword_names(op), internals.may_alias(op) and not _shares_nothing(node)
-    if record and op is torch.ops.aten.gru.input:
-        op = recurrent.gru
+    if record and attributes["operator"] in recurrent.GATES and not is_gpu(device_of(node.outputs[0])):
+        op = functools.partial(recurrent.run, attributes["operator"])
     if attributes["operator"] == "_assert_async":
         op = functools.partial(_check, op)
     if "autocast" in attributes:

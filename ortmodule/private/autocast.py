@@ -1,4 +1,4 @@
-"""What CUDA's autocast does inside composite operators, which fake tensors do not show by themselves."""
+"""What autocast does inside composite operators, which fake tensors do not show by themselves."""
 
 import functools
 from typing import Any
@@ -14,9 +14,13 @@ _without_modes = private("torch.utils._python_dispatch._disable_current_modes")
 DEVICES = {"cuda"}
 
 
-def is_autocast(x: Any) -> bool:
+def is_autocast(x: Any, on_cpu_too: bool = False) -> bool:
     is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-    return is_eligible and x.device.type in DEVICES and torch.is_autocast_enabled(x.device.type)
+    return (
+        is_eligible
+        and (x.device.type in DEVICES or (on_cpu_too and x.is_cpu))
+        and torch.is_autocast_enabled(x.device.type)
+    )
 
 
 def widened(x: Any) -> Any:
@@ -29,8 +33,14 @@ def cast_floats(nested: Any, dtype: torch.dtype) -> Any:
     return nested.to(dtype) if isinstance(nested, Tensor) and nested.is_floating_point() else nested
 
 
-def recurrent_dtype(x: Tensor) -> torch.dtype | None:
-    """That of a recurrent layer's results under autocast, unless the layer is not cuDNN's."""
+def recurrent_dtype(x: Tensor, states: Any, is_gated: bool) -> torch.dtype | None:
+    """That of a recurrent layer's results under autocast. None where they differ, or a GPU does not use cuDNN."""
+    if x.is_cpu and isinstance(states, Tensor):  # a GRU mixes its old state into the new one
+        narrow = torch.get_autocast_dtype("cpu")
+        return torch.promote_types(states.dtype, narrow) if is_gated else narrow
+    if x.is_cpu:
+        is_onednns = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        return torch.get_autocast_dtype("cpu") if is_onednns and states[0].shape[-1] == states[1].shape[-1] else None
     return _ask_cudnn(x.device, x.dtype, torch.get_autocast_dtype("cuda")) if torch.backends.cudnn.enabled else None
 
 

@@ -275,9 +275,10 @@ def _interpolate(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, 
 
 
 @corrects("cuda_autocast", "_rnn_helper", inside="torch._decomp.decompositions")
-def _recur(original: Any, x: Any, *options: Any) -> Any:
-    dtype = autocast.recurrent_dtype(x) if autocast.is_autocast(x) else None
-    return autocast.cast_floats(original(x, *options), dtype) if dtype else original(x, *options)
+def _recur(original: Any, x: Any, states: Any, *options: Any) -> Any:
+    is_lstm, results = isinstance(states[0], tuple), original(x, states, *options)
+    dtype = autocast.is_autocast(x, on_cpu_too=is_lstm) and autocast.recurrent_dtype(x, states[0], is_gated=True)
+    return autocast.cast_floats(results, dtype) if dtype else results
 
 
 # Sizes

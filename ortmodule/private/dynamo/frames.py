@@ -25,7 +25,7 @@ from torch.nn.modules import module as nn_module
 
 from ortmodule.fallback import Cause, is_ours
 from ortmodule.private.audit import Audit, under_a_mode
-from ortmodule.private.dynamo import interrupts, rewinding
+from ortmodule.private.dynamo import interrupts, packed, rewinding
 from ortmodule.private.dynamo.conversion import GLOBAL_HOOKS, Converter, Outcome, WholeConverter, compiling
 from ortmodule.private.dynamo.corrections import QUANTIZATION
 from ortmodule.private.dynamo.passes import Passes
@@ -223,7 +223,7 @@ class _Callback:
             return Verdict(apply_to_code=False)
         if is_ours(code.co_filename) and code not in (_call.__code__, _call_for.__code__):
             return Verdict(Strategy(SKIP, SKIP))
-        if verdict := self._passes.take_over(frame):
+        if verdict := self._passes.take_over(frame) or packed.take_over(frame):
             return verdict
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         # An autograd.Function that ended the graph is part of that break.
