@@ -21,7 +21,7 @@ DOMAIN = "ortmodule"
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # A pattern cannot name any number of outputs. So these are defined for one, whose position is the attribute `output`.
-_VARIADIC = ("YieldOp", "CustomGradient", "ProjectedCrossEntropyGrad")
+_VARIADIC = ("YieldOp", "CustomGradient", "ProjectedCrossEntropyGrad", "FindRows")
 
 
 def attach_functions(model: ir.Model, definitions: Iterable[Rule] = ()) -> list[str]:

@@ -33,7 +33,7 @@ class ORTFunction:
         if torch.compiler.is_dynamo_compiling():
             return self._function(*args, **kwargs)
         session = self._ortmodule_session
-        return session.run(None, self._function, args, kwargs, session.settings.outputs)
+        return session.run(None, self._function, args, kwargs, session.settings.outputs, session.settings.zero_padding)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -83,11 +83,12 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Run forward and backward on copies of `model` and of the arguments, once in eager and once wrapped.
 
     `model` may also be a method, such as `model.training_step`. The model, the arguments and the random generators stay
-    as they are. The wrapped copy has `model`'s settings and `eager_rng`, so that dropout can be compared.
+    as they are. The wrapped copy has `model`'s settings and `eager_rng`, so that dropout can be compared, but
+    not `zero_padding`.
     """
     reference, call = _copy_of(model, save_onnx=False)
     expected = _step(reference, functools.partial(in_eager, call), args, kwargs, [])
-    wrapper, call = _copy_of(model, eager_rng=True, save_onnx=False)
+    wrapper, call = _copy_of(model, eager_rng=True, zero_padding=False, save_onnx=False)
     found = _step(wrapper, call, args, kwargs, [])
     result = functools.partial(Verification, len(expected), _call=(model, args, kwargs))
 

@@ -58,7 +58,12 @@ LEVELS = [
     ["__init__"],
     ["legacy", "__main__"],
 ]
-COMPILER_LEVELS = [["driver", "markers"], ["fusion"], ["forward", "training", "ranges", "precompile"], ["pipeline"]]
+COMPILER_LEVELS = [
+    ["driver", "markers"],
+    ["fusion"],
+    ["forward", "packing", "training", "ranges", "precompile"],
+    ["pipeline"],
+]
 
 
 def import_graph(root, package):

@@ -16,6 +16,8 @@ from ortmodule.compiler.forward.user_rules import apply_user_rules
 from ortmodule.compiler.fusion.fuse import fuse
 from ortmodule.compiler.fusion.names import name_idioms
 from ortmodule.compiler.markers import drop_markers
+from ortmodule.compiler.packing.outputs import zero_padding
+from ortmodule.compiler.packing.rewrite import pack_rows
 from ortmodule.compiler.precompile import start_compiling
 from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
@@ -78,7 +80,9 @@ FORWARD: list[Pass | str] = [
 TRAINING: list[Pass | str] = [
     "optimized_pre_grad",
     fuse_heads,
+    zero_padding,
     _tidy,
+    pack_rows,
     fuse_message_passing,
     recompute_blocks,
     differentiate,
@@ -89,7 +93,14 @@ TRAINING: list[Pass | str] = [
     choose_saved_values,  # which a later clean-up would undo
     _drop_results,
 ]
-INFERENCE: list[Pass | str] = ["optimized", fuse_heads, always(remove_dead_nodes), fuse_message_passing]
+INFERENCE: list[Pass | str] = [
+    "optimized",
+    fuse_heads,
+    zero_padding,
+    always(remove_dead_nodes),
+    pack_rows,
+    fuse_message_passing,
+]
 
 # These keep the number and order of a range's inputs and outputs, and write to no input that is not donated.
 RANGE: list[Pass | str] = [

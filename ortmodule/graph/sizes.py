@@ -113,7 +113,11 @@ def _find_symbol(g: Builder, symbol: str) -> ir.Value:
 
 def symbols_in(graph: ir.Graph) -> list[str]:
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    texts = dict.fromkeys(str(dim) for value in values for dim in value.shape or () if not isinstance(dim, int))
+    return symbols_of(dim for value in values for dim in value.shape or ())
+
+
+def symbols_of(dims: Iterable[Dim]) -> list[str]:
+    texts = dict.fromkeys(str(dim) for dim in dims if not isinstance(dim, int))
     trees = [tree for text in texts if text != "None" for tree in ast.walk(ast.parse(text))]
     return list(dict.fromkeys(t.id for t in trees if isinstance(t, ast.Name) and t.id not in _FUNCTIONS))
 
@@ -133,6 +137,12 @@ def estimated_size(shape: Iterable[Dim]) -> int:
     """A number of elements that is good enough to tell large values from small ones."""
     known = _large_sizes.get({})
     return math.prod(dim if isinstance(dim, int) else known.get(dim.value or "", USUAL_SIZE) for dim in shape)
+
+
+def expect(graph: ir.Graph, symbol: str, size: int) -> None:
+    """Gives a symbol that a pass has made its estimate."""
+    facts(graph).sizes = {**facts(graph).sizes, symbol: size}
+    _large_sizes.set(facts(graph).sizes)
 
 
 @contextlib.contextmanager

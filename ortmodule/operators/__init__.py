@@ -18,6 +18,7 @@ from ortmodule.operators import (  # noqa: F401
     many,
     matmul,
     normalization,
+    packing,
     projected_loss,
     random,
     reduction,

@@ -28,17 +28,21 @@ from ortmodule.operators.matmul import flip, product
 from ortmodule.operators.table import Call, Wants, aten, binder, gradient, traits, translation
 from ortmodule_kernels import attention
 
-# (q, k, v, bias, keep, seed) -> (out, stats); the attributes are the kernels' Options
+# (q, k, v, bias, keep, seed, queries, M, keys, N) -> (out, stats); the attributes are the kernels' Options.
+# With `queries` or `keys`, which are tables of spans, that side is packed from sequences of the length M or N.
 ATTENTION = "ortmodule::Attention"
-INPUTS = [Wants.TENSOR] * 5 + [Wants.EITHER]
+INPUTS = [Wants.TENSOR] * 5 + [Wants.EITHER] + [Wants.TENSOR, Wants.PYTHON] * 2
 
 
-def _flops(q: Tensor, k: Tensor, v: Tensor, products_by_q: int, products_by_v: int) -> int:
-    return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (products_by_q * q.shape[-1] + products_by_v * v.shape[-1])
+def _flops(inputs: tuple[Any, ...], products_by_q: int, products_by_v: int) -> int:
+    (q, k, v, *_), counts = inputs, {side: spans.table[:, 2] for side, spans in _spans(inputs).items()}
+    pairs = counts.get("queries", q.shape[2]) * counts.get("keys", k.shape[2])
+    scores = q.shape[1] * (int(pairs.sum()) if counts else len(q) * pairs)
+    return 2 * scores * (products_by_q * q.shape[-1] + products_by_v * v.shape[-1])
 
 
-traits(ATTENTION, flops=lambda node, y, q, k, v, *_: _flops(q, k, v, 1, 1))
-traits(f"{ATTENTION}Grad", flops=lambda node, dq, dy, y, stats, q, k, v, *_: _flops(q, k, v, 3, 2))
+traits(ATTENTION, flops=lambda node, y, *inputs: _flops(inputs, 1, 1))
+traits(f"{ATTENTION}Grad", flops=lambda node, dq, dy, y, stats, *inputs: _flops(inputs, 3, 2))
 
 
 @translation(aten.scaled_dot_product_attention.default)
@@ -80,7 +84,7 @@ def _repeat_heads(g: Builder, x: ir.Value, heads: Any) -> ir.Value:
     return g.reshape(repeated, (*batch, heads, length, width))
 
 
-def _options(node: ir.Node) -> attention.Options:
+def options_of(node: ir.Node) -> attention.Options:
     given = attributes_of(node)
     flags = {name: bool(given[name]) for name in ("causal", "nan_rows", "use_efficient", "use_flash") if name in given}
     return attention.Options(**given | flags)
@@ -88,16 +92,21 @@ def _options(node: ir.Node) -> attention.Options:
 
 def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any, attention.Seed]:
     """q, k, v, bias, keep and the seed, with those that a node leaves out."""
-    q, k, v, bias, keep, seed = inputs + (None,) * (len(INPUTS) - len(inputs))
+    q, k, v, bias, keep, seed, *_ = inputs + (None,) * 3
     return q, k, v, bias, keep, 0 if seed is None else seed
+
+
+def _spans(inputs: tuple[Any, ...]) -> dict[str, Any]:
+    sides = zip(("queries", "keys"), inputs[6::2], inputs[7::2])
+    return {side: attention.Spans(table, length) for side, table, length in sides if table is not None}
 
 
 @binder(ATTENTION)
 def _bind(node: ir.Node) -> Call:
-    options, has_stats = _options(node), len(node.outputs) > 1
+    options, has_stats = options_of(node), len(node.outputs) > 1
 
     def differentiable_attention(*inputs: Any) -> Any:
-        out = attention.differentiable(*_operands(inputs), options)
+        out = attention.differentiable(*_operands(inputs), options, **_spans(inputs))
         return (out, out.new_empty(0)) if has_stats else out  # only the fast gradient reads the stats
 
     return Call(differentiable_attention, INPUTS[: len(node.inputs)])
@@ -105,10 +114,10 @@ def _bind(node: ir.Node) -> Call:
 
 @binder(ATTENTION, fast=True)
 def _bind_fast(node: ir.Node) -> Call:
-    options, has_stats = _options(node), len(node.outputs) > 1
+    options, has_stats = options_of(node), len(node.outputs) > 1
 
     def fused_attention(*inputs: Any) -> Any:
-        results = attention.forward(*_operands(inputs), options)
+        results = attention.forward(*_operands(inputs), options, **_spans(inputs))
         return results if has_stats else results[0]
 
     return Call(fused_attention, INPUTS[: len(node.inputs)])
@@ -128,10 +137,10 @@ def _gradient(g: Builder, node: ir.Node, dy: ir.Value) -> Any:
 
 @binder(f"{ATTENTION}Grad")
 def _bind_gradient(node: ir.Node) -> Call:
-    options, wanted = _options(node), range(len(node.outputs))
+    options, wanted = options_of(node), range(len(node.outputs))
 
     def call(*inputs: Any) -> list[Tensor]:
-        return [attention.differentiable(*_operands(inputs), options)]
+        return [attention.differentiable(*_operands(inputs), options, **_spans(inputs))]
 
     def differentiable_attention_grad(dy: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> Any:
         _, recording = Recording.run(call, inputs, wanted, detach=not torch.is_grad_enabled())
@@ -142,10 +151,11 @@ def _bind_gradient(node: ir.Node) -> Call:
 
 @binder(f"{ATTENTION}Grad", fast=True)
 def _bind_fast_gradient(node: ir.Node) -> Call:
-    options, count = _options(node), len(node.outputs)
+    options, count = options_of(node), len(node.outputs)
 
     def fused_attention_grad(dy: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> Any:
         q, k, v, bias, keep, seed = _operands(inputs)
-        return attention.backward(dy, q, k, v, bias, keep, out, stats, seed, options, count == 4)[:count]
+        given = dy, q, k, v, bias, keep, out, stats, seed, options, count == 4
+        return attention.backward(*given, **_spans(inputs))[:count]
 
     return Call(fused_attention_grad, [Wants.TENSOR] * 3 + INPUTS)

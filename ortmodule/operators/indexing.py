@@ -137,6 +137,12 @@ def _gather_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
     return [g.op("ortmodule::GatherGrad", dy, index, shape_of(x), axis=axis, like=x)]
 
 
+@gradient("ortmodule::GatherGrad")
+def _gather_grad_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    rows, index, _ = inputs_of(node)
+    return [g.Gather(dy, index, axis=node.attributes.get_int("axis", 0), like=rows)]
+
+
 @gradient("GatherElements")
 def _gather_elements_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
     x, index = inputs_of(node)

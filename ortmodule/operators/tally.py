@@ -24,5 +24,11 @@ class Tally:
         return f"{share:.0%} of {2e-9 * self.asked:,.1f} GFLOP so far, in the products that can skip rows"
 
 
+class Savings(Tally):
+    """Of a node that finds which rows other nodes may skip."""
+
+    flops = 0
+
+
 def total(tallies: Sequence[Tally]) -> Tally:
     return Tally(sum(tally.asked for tally in tallies), sum(tally.skipped for tally in tallies))

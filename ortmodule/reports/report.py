@@ -20,13 +20,13 @@ from ortmodule.executor.saved import Saved, megabytes
 from ortmodule.fallback import Cause
 from ortmodule.graph.compiled import Compiled
 from ortmodule.graph.serialization import to_proto
-from ortmodule.graph.values import operator_of
 from ortmodule.operators import tally
 from ortmodule.operators.aten import aten_name
-from ortmodule.operators.projected_loss import PROJECTED_LOSS, has_logits
 from ortmodule.reports.coverage import Coverage
 from ortmodule.reports.notebook import Section, as_html
+from ortmodule.reports.unread import setting_to_try
 from ortmodule.reports.verdict import advice
+from ortmodule.settings import Settings
 
 WIDTH = 100
 MAX_ITEMS = 4  # lines for each list, so that the whole fits a screen
@@ -97,7 +97,7 @@ class Report:
         saved: For each training graph, the `size` and `description` of what its first call kept for backward.
     """
 
-    def __init__(self, title: str, record: Record, keeps_outputs: bool) -> None:
+    def __init__(self, title: str, record: Record, settings: Settings) -> None:
         self._title, self._plans = title, list(record.plans)
         self._joins_another = record.coverage.joins_another
         self.share = record.coverage.losses().get("")
@@ -106,8 +106,8 @@ class Report:
             dataclasses.replace(each, seconds=each.seconds + plan.seconds)
             for each, plan in zip(record.compilations, self._plans)
         ]
-        may_drop = keeps_outputs and any(map(_returns_logits, self._plans))
-        self.advice = advice(record.coverage, record.fallbacks, record.graph_breaks, len(self._plans), may_drop)
+        setting = setting_to_try(self._plans, settings)
+        self.advice = advice(record.coverage, record.fallbacks, record.graph_breaks, len(self._plans), setting)
         self.rewrites = list(record.rewrites)
         self.near_misses = list(dict.fromkeys(record.near_misses))
         self.fallbacks = list(map(str, record.fallbacks))
@@ -207,11 +207,6 @@ def _told(items: list[str]) -> list[str]:
     short = [re.sub(r"\S*[/\\]([^/\\\s]+[/\\][^/\\\s]+:\d+)", r"\1", item) for item in items[: MAX_ITEMS - 1]]
     lines = [line for item in short for line in textwrap.wrap(item, WIDTH - 16, subsequent_indent="  ")]
     return lines + [f"and {len(items) - len(short)} more"] * (len(items) > len(short))
-
-
-def _returns_logits(plan: Plan) -> bool:
-    """Whether a fused loss has to give its logits as well."""
-    return any(operator_of(node) == PROJECTED_LOSS and has_logits(node) for node in plan.nodes)
 
 
 def _counted(items: Iterable[str]) -> list[str]:

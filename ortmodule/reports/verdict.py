@@ -9,8 +9,8 @@ NEGLIGIBLE = 0.02  # of the matrix work
 MANY_GRAPHS = 6  # without a graph break
 
 
-def advice(coverage: Coverage, fallbacks: Sequence[Cause], breaks: Sequence[Cause], graphs: int, may_drop: bool) -> str:
-    """`may_drop` if logits are kept only to be returned."""
+def advice(coverage: Coverage, fallbacks: Sequence[Cause], breaks: Sequence[Cause], graphs: int, setting: str) -> str:
+    """`setting` is advice on one that would save work."""
     losses = {where: share for where, share in coverage.losses().items() if where and share > NEGLIGIBLE}
     if losses:
         where = max(losses, key=losses.__getitem__)
@@ -25,8 +25,8 @@ def advice(coverage: Coverage, fallbacks: Sequence[Cause], breaks: Sequence[Caus
         return f"{lead} runs in eager at {where}" + (f": {cause}" if cause else "")
     if fallbacks:
         return f"a part runs in eager: {fallbacks[0]}"
-    if may_drop:
-        return 'if you read only the loss, pass outputs=["loss"], so that the logits are never held whole'
+    if setting:
+        return setting
     if breaks:
         return f"a graph ends where {breaks[0]}"
     if graphs > MANY_GRAPHS:

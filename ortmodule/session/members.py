@@ -49,7 +49,7 @@ class Forward:
             # A parametrization of the wrapper itself puts its properties on the wrapper's class alone.
             own = "parametrizations" in inner._modules and "forward" not in vars(inner)
             target = types.MethodType(type(inner).forward, self) if own else inner.forward
-            return session.run(inner, target, args, kwargs, outputs)
+            return session.run(inner, target, args, kwargs, outputs, session.settings.zero_padding)
 
         # Not functools.wraps: accelerate follows `__wrapped__`, and would run the module in eager.
         forward.__signature__ = signature_of(original)  # type: ignore[attr-defined]

@@ -94,6 +94,7 @@ class Session:
         args: Any,
         kwargs: Any,
         outputs: Sequence[str] = (),
+        zero_padding: bool = False,
     ) -> Any:
         if eager.everything or not self._can_capture():
             return function(*args, **kwargs)
@@ -103,7 +104,7 @@ class Session:
         first_node = internals.count_autograd_nodes()
         try:
             current.call = call
-            result = self._run(function, args, kwargs, outputs)
+            result = self._run(function, args, kwargs, outputs, zero_padding)
         finally:
             current.call = call.outer
             if call.progress:
@@ -135,7 +136,7 @@ class Session:
         return can_trace and self._front_end.reads_parameters(function, args, kwargs)
 
     def report(self) -> Report:
-        return Report(self.title, self.record, keeps_outputs=not self.settings.outputs)
+        return Report(self.title, self.record, self.settings)
 
     def compile(
         self,

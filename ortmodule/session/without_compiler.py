@@ -12,7 +12,7 @@ NO_COMPILER = Cause("no C++ compiler works, and without one eager is faster; see
 def may_run_in_eager(settings: Settings) -> bool:
     """Whether the user allows it, and has asked for nothing that takes a graph."""
     policy = settings.fallback_policy
-    changes_the_step = settings.rules or settings.outputs or settings.memory_opt_level
+    changes_the_step = settings.rules or settings.outputs or settings.zero_padding or settings.memory_opt_level
     watches_the_step = settings.save_onnx or settings.print_memory_stats
     allowed = not policy.is_disabled() and policy.is_set(FallbackPolicy.FALLBACK_UNSUPPORTED_DEVICE)
     return allowed and not (changes_the_step or watches_the_step)

@@ -73,6 +73,9 @@ class Settings:
         output_names,
         "The outputs that you read, such as `loss`. In training the others are None, and cost nothing.",
     )
+    zero_padding: bool = setting(
+        False, boolean, "Per-token outputs are zeros at padded positions, so that padding is never computed."
+    )
     memory_opt_level: int = setting(0, level, "1 or 2: backward computes each repeated block again, to save memory.")
     enable_compute_optimizer: bool = setting(
         True, boolean, "Skip the rows whose result is zero or is never read. 0 also turns off the next two."

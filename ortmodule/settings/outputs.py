@@ -1,9 +1,12 @@
-"""The setting `outputs`: a module's result, with None in place of the outputs that the caller does not read."""
+"""The settings `outputs` and `zero_padding`, by which the caller says what it does not read of a module's result."""
 
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 def output_names(value: Any) -> tuple[str, ...]:
@@ -16,24 +19,47 @@ def output_names(value: Any) -> tuple[str, ...]:
 
 def keep_only(result: Any, names: Sequence[str]) -> tuple[Any, list[str]]:
     """Also gives the names that `result` has. Dynamo traces this, so it leaves errors to `check_names`."""
-    kind = type(result)
-    fields = _fields_of(result)
-    if fields is not None:
-        members = {name: getattr(result, name) for name in fields}
-    elif isinstance(result, Mapping):
-        members = dict(result)
-    else:
-        members = {str(index): item for index, item in enumerate(result if isinstance(result, tuple | list) else ())}
+    members = _members_of(result)
     known = [str(key) for key in members]
-    if any(name not in known for name in names):
+    if not names or any(name not in known for name in names):
         return result, known
-    kept = {key: value if str(key) in names else None for key, value in members.items()}
-    if fields is not None:
-        return kind(**kept), known
+    return _with_members(result, {key: value if str(key) in names else None for key, value in members.items()}), known
+
+
+def mark_positions(result: Any) -> Any:
+    """Shows a graph that ends with the module's forward which of its results are the module's, and may get zeros."""
+    if isinstance(result, Tensor):
+        is_traced = torch.compiler.is_dynamo_compiling()
+        return per_position(result) if is_traced and result.is_floating_point() and result.dim() > 1 else result
+    members = _members_of(result)
+    return _with_members(result, {key: mark_positions(value) for key, value in members.items()}) if members else result
+
+
+@torch.library.custom_op("ortmodule::per_position", mutates_args=())
+def per_position(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+per_position.register_fake(torch.empty_like)
+per_position.register_autograd(lambda ctx, dy: dy)
+
+
+def _members_of(result: Any) -> dict[Any, Any]:
+    if (fields := _fields_of(result)) is not None:
+        return {name: getattr(result, name) for name in fields}
+    if isinstance(result, Mapping):
+        return dict(result)
+    return {str(index): item for index, item in enumerate(result if isinstance(result, tuple | list) else ())}
+
+
+def _with_members(result: Any, members: dict[Any, Any]) -> Any:
+    kind = type(result)
+    if _fields_of(result) is not None:
+        return kind(**members)
     if isinstance(result, OrderedDict | defaultdict):
-        (copy := result.copy()).update(kept)
-        return copy, known
-    return kind(kept if isinstance(result, Mapping) else list(kept.values())), known
+        (copy := result.copy()).update(members)
+        return copy
+    return kind(members if isinstance(result, Mapping) else list(members.values()))
 
 
 def _fields_of(result: Any) -> Sequence[str] | None:

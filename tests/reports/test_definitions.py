@@ -12,6 +12,7 @@ from torch import nn
 from graph_transformers import builtin_rules
 from mixtures import grouped_mm
 from ortmodule import ORTModule, explain
+from ortmodule.compiler.packing import plan
 from ortmodule.operators.table import OPERATORS
 
 PREFIX = "_original_module."
@@ -96,6 +97,22 @@ def test_a_transformer_runs_as_it_is_saved(tmp_path):
         for shape in (3, 5), (2, 9):
             saved = onnx.load(tmp_path / f"net_{stage}_training.onnx")
             assert_means_eager(saved, model, torch.randint(11, shape), f"{operators} {look_up}", feeds_gradients=False)
+
+
+def padded(m, ids):
+    hidden, keep = m.table(ids), (ids > 0)[:, None, None]
+    for bias in None, m.bias[:, None, None] * torch.arange(ids.shape[1]):
+        q, k, v = (part.unflatten(2, (2, 4)).transpose(1, 2) for part in m.qkv(hidden).chunk(3, 2))
+        mask = keep if bias is None else torch.where(keep, bias, -1e30)
+        hidden = hidden + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    return ((m.last(hidden) * (ids > 3)[..., None]).sum(1),)
+
+
+def test_packed_rows_run_as_they_are_saved(monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_WEIGHTS", 0)
+    model = Net(padded, table=nn.Embedding(11, 8), qkv=nn.Linear(8, 24), last=nn.Linear(8, 3), bias=(2,))
+    ids = torch.tensor([[4, 2, 9, 0, 0], [0, 7, 0, 5, 0], [0, 0, 0, 0, 6]])
+    assert_means_eager(graph_of(model, ids), model, ids, "Reach FindRows AttentionGrad")
 
 
 def heads(m, x):

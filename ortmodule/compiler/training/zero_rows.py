@@ -15,6 +15,7 @@ class Cause(enum.IntEnum):
     NONE = 0
     LABELS = 1  # rows that the loss leaves out
     PADDING = 2  # rows that the network itself leaves out: masked, sliced off or not gathered
+    PACKED = 3  # none are left: they were found before forward
 
 
 _SOURCES = {
@@ -49,6 +50,8 @@ def mark_zero_rows(graph: ir.Graph, settings: Settings) -> None:
 
 def _cause_in(node: ir.Node, gradients: list[ir.Value], inherited: Cause) -> Cause:
     operator = operator_of(node)
+    if operator == "ortmodule::AttentionGrad" and any(node.inputs[9:10]):  # the table of its queries' spans
+        return Cause.PACKED
     if operator == "ortmodule::AttentionGrad" or (operator == "MatMul" and rank_of(inputs_of(node)[1]) > 2):
         return Cause.PADDING if inherited else Cause.NONE  # rows are mixed, and only those that nobody sees stay zero
     if operator in ("Mul", "Where"):

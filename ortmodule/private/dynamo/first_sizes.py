@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import SymInt, Tensor, nn
 
 from ortmodule.private.dynamo.corrections import corrects, current_trace, notes_of
 from ortmodule.private.names import private
 
 _SYMBOLIC = private("torch._dynamo.pgo.auto_dynamic", "first_sizes")
+_check = private("torch._check", "first_sizes")
 _DEEPEST, _MOST_ITEMS = 4, 64
 
 # Graph breaks that a symbolic size cannot have caused.
@@ -50,7 +50,7 @@ def _share_rows(original: Any, x: Any, tx: Any, **options: Any) -> Any:
     """Arguments with as many rows get one symbol. Of two products of sizes, torch cannot tell which factors match."""
     fake = original(x, tx, **options)
     if type(x) is Tensor and x.dim() > 1 and current_trace().symbolic_axes(x) and isinstance(fake.shape[0], SymInt):
-        torch._check(fake.shape[0] == notes_of(tx.output).rows.setdefault(len(x), fake.shape[0]))
+        _check(fake.shape[0] == notes_of(tx.output).rows.setdefault(len(x), fake.shape[0]))
     return fake
 
 

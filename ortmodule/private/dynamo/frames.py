@@ -31,7 +31,7 @@ from ortmodule.private.dynamo.corrections import QUANTIZATION
 from ortmodule.private.dynamo.passes import Passes
 from ortmodule.private.dynamo.questions import Answer
 from ortmodule.private.names import optional, private
-from ortmodule.settings.outputs import check_names, keep_only
+from ortmodule.settings.outputs import check_names, keep_only, mark_positions
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
 
@@ -78,9 +78,10 @@ def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _call_for(outputs: Sequence[str], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_for(outputs: Sequence[str], zero_padding: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The other outputs are dropped inside the captured frame, so that its graph does not have them."""
-    return keep_only(forward(*args, **kwargs), outputs)
+    result, known = keep_only(forward(*args, **kwargs), outputs)
+    return mark_positions(result) if zero_padding else result, known
 
 
 class FrontEnd:
@@ -99,10 +100,10 @@ class FrontEnd:
         )
         self._codes: dict[tuple[int, Any], tuple[types.CodeType, types.CodeType | None]] = {}
 
-    def run(self, forward: Any, args: Any, kwargs: Any, outputs: Sequence[str] = ()) -> Any:
+    def run(self, forward: Any, args: Any, kwargs: Any, outputs: Sequence[str] = (), zero_padding: bool = False) -> Any:
         callback = self._callbacks[any(GLOBAL_HOOKS) and tuple(key for hooks in GLOBAL_HOOKS for key in hooks)]
-        if outputs:
-            entry, args, kwargs = self._own(_call_for), (outputs, forward, args, kwargs), {}
+        if outputs or zero_padding:
+            entry, args, kwargs = self._own(_call_for), (outputs, zero_padding, forward, args, kwargs), {}
         else:
             entry, args, kwargs = self._entry(forward, args, kwargs)
         try:
@@ -114,7 +115,7 @@ class FrontEnd:
             rewinding.hand_back()
         if callback.call.compiled or callback.call.unsettled:
             callback.settle(self._retry)
-        if outputs:
+        if outputs or zero_padding:
             result, known = result
             check_names(result, outputs, known)
         return result

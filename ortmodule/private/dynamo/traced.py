@@ -13,7 +13,9 @@ from ortmodule.private.dynamo import pickling
 from ortmodule.private.dynamo.portraits import Unportable
 from ortmodule.private.work import elements
 
-_TORCHS_OWN = re.compile(r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order))")
+_TORCHS_OWN = re.compile(
+    r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order|ortmodule\.per_position))"
+)
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Runs a padded batch on only those of its rows that something reads."""
