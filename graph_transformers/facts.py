@@ -28,6 +28,7 @@ class Effect(enum.StrEnum):
 
     RANDOM = enum.auto()
     SIZE = enum.auto()  # it reads a size that a later pass may need
+    COLLECTIVE = enum.auto()  # other processes wait for it, in the same order
     YIELD = enum.auto()
     OTHER = enum.auto()
 

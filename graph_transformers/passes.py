@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Container, Hashable
 
 import onnx_ir as ir
@@ -106,7 +107,10 @@ def merge_common_subexpressions(graph: ir.Graph, apart: Container[ir.Node] = ())
 
 
 def sort_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Put producers before their users by delaying users, and no further than needed. A sorted graph is unchanged."""
+    """Put producers before their users by delaying users, and no further than needed. A sorted graph is unchanged.
+
+    Collectives keep their order.
+    """
     nodes = list(graph)
     position = {node: index for index, node in enumerate(nodes)}
     edges = []
@@ -114,6 +118,7 @@ def sort_nodes(graph: ir.Graph) -> list[ir.Node]:
         for body in subgraphs_of(node):
             sort_nodes(body)
         edges += [(position[source], index) for value in values_read(node) if (source := value.producer()) in position]
+    edges += itertools.pairwise(position[node] for node in nodes if facts(node).effect is Effect.COLLECTIVE)
     if all(producer < user for producer, user in edges):
         return nodes
     users: list[list[int]] = [[] for _ in nodes]

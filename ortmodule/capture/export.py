@@ -14,6 +14,8 @@ from graph_transformers.facts import Role, facts
 from ortmodule.capture.aliases import Alias
 from ortmodule.capture.interpreter import Interpreter, tracing
 from ortmodule.capture.recorder import Recorder
+from ortmodule.capture.shards import edges
+from ortmodule.capture.shards.tracer import ShardTracer
 from ortmodule.capture.symbols import SYMBOLIC, Symbols, fake_like
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable
@@ -21,6 +23,7 @@ from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf,
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
 from ortmodule.operators.table import traits_of
 from ortmodule.private import internals
+from ortmodule.private.dtensor import is_group, local_of
 from ortmodule.private.fakes import is_traceable_wrapper_subclass
 from ortmodule.private.saved_tensors import check_saved_tensors, saved_storages, storage_of
 
@@ -39,22 +42,24 @@ def export(
 ) -> tuple[ir.Graph, Boundary]:
     """`known` has the labels of the real `inputs`, by id, as far as the caller knows them."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    for x in inputs:
+    for x in map(local_of, inputs):
         if isinstance(x, Tensor) and is_traceable_wrapper_subclass(x):
             raise Uncapturable(f"{type(x).__name__} is a tensor subclass with operators of its own")
         if isinstance(x, Tensor) and (x.is_neg() or x.is_conj()):
             raise Uncapturable("an argument is a lazily negated or conjugated view")
+    edges.check_arguments(inputs)
     grad_mode = torch.is_grad_enabled()
     with tracing() as symbols:
-        tracer = Tracer(Recorder(symbols, eager_rng))
-        fakes = [node.meta["example_value"] for node in placeholders]
+        tracer = ShardTracer(Recorder(symbols, eager_rng))
+        fakes = [x if is_group(x) else node.meta["example_value"] for x, node in zip(inputs, placeholders)]
         fakes = [fake_like(x) if isinstance(x, Tensor) else x for x in fakes]
         labels = [known.get(id(x)) or _label_from_source(node, x) for x, node in zip(inputs, placeholders)]
         positions = _add_inputs(tracer, symbols, fakes, inputs, labels)
         sources = {tracer.alias_of(fakes[i]): i for i in positions if isinstance(fakes[i], Tensor)}
         autocast = _autocast_state()
         interpreter = Interpreter(module, tracer)
-        results = interpreter.run(*fakes)
+        with tracer.converting():
+            results = interpreter.run(*fakes)
         if autocast != _autocast_state():
             raise Uncapturable("autocast is switched without a `with` block")
 
@@ -63,6 +68,7 @@ def export(
         updates = [outputs.update(alias, position) for alias, position in sources.items() if alias.version]
         described = outputs.describe(results, examples)
         views = [tracer.read(x) for x, r in zip(results, described) if isinstance(r, Argument | ViewOf)]
+        described = [edges.describe_result(*pair, inputs, outputs.number) for pair in zip(results, described)]
         new_mode = None if torch.is_grad_enabled() == grad_mode else torch.is_grad_enabled()
     if tracer.has_writes:
         check_saved_tensors(module, interpreter.hidden_writes)
@@ -72,6 +78,8 @@ def export(
         for value in graph.inputs:
             facts(value).requires_grad = value in differentiable
         _mark_changeable(module, graph, boundary, examples)
+    with tracing():
+        edges.complete(tracer, boundary, inputs)
     for view in views:
         graph.outputs.append(shown := tracer.recorder.g.Identity(view, like=view))
         shown.name, facts(shown).role = f"output-{len(graph.outputs) - 1}", Role.VIEW
@@ -100,7 +108,7 @@ def _add_inputs(
     positions = sorted(tensors, key=lambda position: labels[position].is_state)
     names = [PARAMETER_PREFIX * label.is_state + label.name for label in labels]
     for position in positions:
-        for axis, size in enumerate(fakes[position].shape):
+        for axis, size in enumerate(local_of(fakes[position]).shape):
             symbols.define(size, f"{names[position]}_dim{axis}")
     taken: set[str] = set()
     for position in positions:
@@ -108,7 +116,7 @@ def _add_inputs(
         while name in taken:
             name += "_"
         taken.add(name)
-        value = new_value(symbols.type_of(fakes[position]), name)
+        value = new_value(symbols.type_of(local_of(fakes[position])), name)
         if reals[position].requires_grad:
             tracer.recorder.differentiable.add(value)
         if isinstance(reals[position], nn.Parameter) or labels[position].is_state:
@@ -159,7 +167,7 @@ class _Outputs:
         described = []
         for x, example in zip(results, examples, strict=True):
             if not isinstance(x, Tensor):
-                described.append(self._number(x))
+                described.append(self.number(x))
                 continue
             alias = self.tracer.alias_of(x)
             has_gradient = alias.read(self.recorder) in self.recorder.differentiable
@@ -175,7 +183,7 @@ class _Outputs:
     def _tensor(self, alias: Alias, shared: bool) -> Any:
         if alias not in self._known:
             if shared and alias.parent and (view := alias.view):
-                arguments = [self._number(argument) for argument in view.arguments]
+                arguments = [self.number(argument) for argument in view.arguments]
                 parent = self._tensor(alias.parent, shared)
                 self._known[alias] = rebuilt = ViewOf(
                     parent, *internals.name_of(view.op), arguments, view.index, view.detaches
@@ -193,9 +201,9 @@ class _Outputs:
         is_read = alias.value in self.recorder.differentiable and bool(alias.value.uses())
         return alias in self._results and is_read and not is_written_back
 
-    def _number(self, x: Any) -> Any:
+    def number(self, x: Any) -> Any:
         if isinstance(x, list):
-            return [self._number(item) for item in x]
+            return [self.number(item) for item in x]
         number = self.recorder.symbols.number(self.recorder.g, x) if isinstance(x, SYMBOLIC) else x
         return self._add(number, None) if isinstance(number, ir.Value) else number
 

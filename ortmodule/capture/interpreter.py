@@ -16,6 +16,7 @@ from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
 from ortmodule.private import internals
+from ortmodule.private.dtensor import DTensor, local_of
 from ortmodule.private.dynamo.corrections import CALL_SITE
 from ortmodule.private.dynamo.traced import users_line_of
 from ortmodule.private.fakes import (
@@ -103,6 +104,9 @@ class Interpreter(fx.Interpreter):
             self._autocasts.pop()
         elif name == "_get_data_attr":
             self.tracer.alias_of(result).is_data = True
+        elif isinstance(result, Tensor) and any(x is not result and local_of(x) is result for x in args):
+            with self.tracer:  # a DTensor's own tensor, which autograd does not know
+                result = result.detach()
         self._compare(node, result)
         return result
 
@@ -115,6 +119,8 @@ class Interpreter(fx.Interpreter):
             if isinstance(tensor, Tensor) and isinstance(example, Tensor) and not internals.is_batched(tensor):
                 if tensor.dtype != example.dtype:
                     raise NotImplementedError(f"{node.name} gives {tensor.dtype} where eager gives {example.dtype}")
+                if str(getattr(tensor, "placements", "")) != str(getattr(example, "placements", "")):
+                    raise NotImplementedError(f"{node.name} is not placed as in eager")
                 alias = self.tracer.alias_of(tensor)
                 if had_gradient and not example.requires_grad and not any(example is x for x in given):
                     alias.value = self.recorder.detached(alias.value)
@@ -151,6 +157,8 @@ class Interpreter(fx.Interpreter):
             output, saved = Interpreter(forward, tracer, compares=False).run(*args)
         if not torch.is_grad_enabled() or recorder.differentiable.isdisjoint(inputs):
             return output
+        if any(type(x) is DTensor for x in internals.leaves((args, output, saved))):
+            raise NotImplementedError("an autograd.Function computes with DTensors")
 
         outputs = list(output) if isinstance(output, tuple | list) else [output]
         places = [index for index, y in enumerate(outputs) if isinstance(y, Tensor)]

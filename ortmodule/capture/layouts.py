@@ -45,6 +45,8 @@ class GradientLayouts:
 
     def orders(self, strides: Mapping[int, Sequence[int]]) -> dict[int, list[int]]:
         """From the strides of the gradients that have arrived, by output, to an order of axes by input."""
+        if self._boundary.has_shards:  # their gradients lie as the local tensors do
+            return {}
         arrived = frozenset((index, _Layout.of(found)) for index, found in strides.items())
         if arrived not in self._known:
             with ThreadPoolExecutor(1) as pool:  # a new thread has none of this one's modes and hooks

@@ -9,7 +9,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import USUAL_SIZE, is_computable
-from ortmodule.graph.values import DOUBLE, INT64, ONNX_DTYPES, Dim, Type
+from ortmodule.graph.values import DOUBLE, INT64, ONNX_DTYPES, TORCH_DTYPES, Dim, Type
+from ortmodule.private import dtensor
 from ortmodule.private.work import hint
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -22,7 +23,7 @@ class Symbols:
         self._is_guarded = is_guarded  # whether a call that breaks a guard gets a graph of its own
         self._names: dict[str, str] = {}
         self._dims: dict[Any, Dim] = {}
-        self._hints: dict[str, int] = {}
+        self._sizes: dict[str, torch.SymInt] = {}
 
     def define(self, number: Any, name: str) -> bool:
         """Name `number`, if it is a lone symbol that has no name yet."""
@@ -44,12 +45,13 @@ class Symbols:
             is_fixed = expression.is_number or (self._is_guarded and size.node.hint in (0, 1))
             known = int(guard_scalar(size)) if is_fixed else None
             text = self._text(expression) or f"size{len(self._dims)}"
-            self._hints[text] = hint(size)
+            self._sizes[text] = size
             self._dims[expression] = ir.SymbolicDim(text) if known is None else known
         return self._dims[expression]
 
     def large_sizes(self) -> dict[str, int]:
-        return {text: size for text, size in self._hints.items() if size > USUAL_SIZE and not text.isdigit()}
+        hints = {text: hint(size) for text, size in self._sizes.items()}
+        return {text: size for text, size in hints.items() if size > USUAL_SIZE and not text.isdigit()}
 
     def number(self, g: Builder, number: Any) -> Any:
         """A value that computes `number`; or, where there is none, its present value and a guard on that."""
@@ -64,6 +66,13 @@ class Symbols:
             raise NotImplementedError(f"ONNX has no {tensor.layout} tensor of {tensor.dtype}")
         return Type(ONNX_DTYPES[tensor.dtype], tuple(map(self.dim, tensor.shape)), str(tensor.device))
 
+    def fake_of(self, of: Type) -> torch.Tensor:
+        shape = [dim if isinstance(dim, int) else self._sizes[str(dim)] for dim in of.shape]
+        return torch.empty(shape, dtype=TORCH_DTYPES[of.dtype], device=of.device)
+
+    def names(self) -> list[str]:
+        return list(self._names.values())
+
     def in_words(self, expression: Any) -> str:
         return re.sub(r"\b[a-z]+\d+\b", lambda found: self._names.get(found[0], found[0]), str(expression))
 
@@ -77,6 +86,8 @@ class Symbols:
 
 
 def fake_like(example: torch.Tensor) -> torch.Tensor:
+    if type(example) is dtensor.DTensor:
+        return dtensor.wrap(fake_like(dtensor.local_of(example)), dtensor.spec_of(example))
     return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 

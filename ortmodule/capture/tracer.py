@@ -67,8 +67,7 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs)
         composite = internals.has_kernel(op, "CompositeImplicitAutograd")
         if composite and not (op in self.recorder.translations or _stays_whole(op)):
-            with _autocast_as_in_eager(op), self:
-                return op.decompose(*args, **kwargs)
+            return self.open(op, args, kwargs)
         if op.overloadpacket.__name__ in _RECURRENT:
             with _autocast_as_in_eager(op), self:
                 is_cast = autocast.is_autocast(args[0], on_cpu_too=True)
@@ -86,6 +85,10 @@ class Tracer(TorchDispatchMode):
             self._record(op, arguments, values, result)
             self.work += matrix_work(op, arguments, result)
         return result
+
+    def open(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with _autocast_as_in_eager(op), self:
+            return op.decompose(*args, **kwargs)
 
     def _recurrent_under_autocast(self, op: Any, arguments: list[Any]) -> Any:
         """Autocast stays on for this node, since it alone can cast the weights into the one buffer that cuDNN reads."""

@@ -7,15 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf
+from ortmodule.executor.shards import unwrap_arguments, wrap_results
+from ortmodule.graph.compiled import Argument, Boundary, Distributed, Output, Update, ViewOf
 from ortmodule.operators.many import copy_all, write_all
 from ortmodule.private import internals
+from ortmodule.private.dtensor import local_of
 
 
 def run_inside(boundary: Boundary, step: Callable[..., Any], keeps_inputs: bool, arguments: Sequence[Any]) -> Any:
     grad_mode = torch.is_grad_enabled()
     try:
-        return _run(boundary, step, keeps_inputs, arguments)
+        if not boundary.has_shards:
+            return _run(boundary, step, keeps_inputs, arguments)
+        results = _run(boundary, step, keeps_inputs, unwrap_arguments(boundary, arguments))
+        return wrap_results(boundary, arguments, results)
     except BaseException:  # Ctrl-C can come between a switch of the mode and its `with` block
         internals.set_grad_mode(grad_mode)
         raise
@@ -43,7 +48,7 @@ def _run(boundary: Boundary, step: Callable[..., Any], keeps_inputs: bool, argum
 
 def writes_to_shared_memory(boundary: Boundary, arguments: Sequence[Any]) -> bool:
     """The graph takes its inputs for separate tensors. A write to one that overlaps another would be missed."""
-    tensors = {position: x for position, x in enumerate(arguments) if isinstance(x, Tensor) and x.numel()}
+    tensors = {position: local_of(x) for position, x in enumerate(arguments) if isinstance(x, Tensor) and x.numel()}
     storages = {position: x.untyped_storage().data_ptr() for position, x in tensors.items()}
     if len(set(storages.values())) == len(storages):
         return False
@@ -89,6 +94,8 @@ def _build(result: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any
             return outputs[index]
         case list():
             return [_build(item, arguments, outputs) for item in result]
+        case Distributed(parent, _, _, shape, stride):
+            return _build([parent, shape, stride], arguments, outputs)
         case ViewOf(parent, operator, overload, options, index, detaches):
             op, given = internals.find_operator(operator, overload), _build([parent, *options], arguments, outputs)
             with torch.set_grad_enabled(not detaches):

@@ -20,7 +20,16 @@ from ortmodule.executor.stretches import with_recorded_stretches
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.compiled import Cut, Lowered
 from ortmodule.graph.copying import ancestors, extract
-from ortmodule.graph.values import HOST, YIELD, device_of, inputs_of, name_of, operator_of, values_by_name
+from ortmodule.graph.values import (
+    HOST,
+    YIELD,
+    device_of,
+    inputs_of,
+    is_collective,
+    name_of,
+    operator_of,
+    values_by_name,
+)
 from ortmodule.operators.memory import owner_of
 from ortmodule.private import internals
 from ortmodule_kernels import choice
@@ -43,6 +52,7 @@ class Plan:
         self.stop = [] if stop is None else stop  # the terminate flag
         self.nodes, self.values = list(graph), values_by_name(graph)
         self.yield_position = next((i for i, n in enumerate(self.nodes) if operator_of(n) == YIELD), len(self.nodes))
+        self.communicates = any(map(is_collective, self.nodes))
         self.programs: list[Program] = []
         self.seconds = 0.0  # spent on making ranges, and on their first runs, which build and choose kernels
         self.saved: list[Saved] | None = None  # what the first call kept for backward

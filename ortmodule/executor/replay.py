@@ -81,6 +81,8 @@ class ReplayedCall:
     def values(self, kept: Mapping[str, Any]) -> dict[str, Any]:
         """What backward reads of forward, joined to the inputs by autograd's own graph. Forward has `kept` some."""
         replay = self.replay
+        if replay.fast.communicates:
+            raise NotImplementedError("create_graph=True is not supported for a graph with collectives")
         if internals.versions_of(self.inputs) != self._versions:
             raise RuntimeError(_CHANGED)
         replay.count += not self.replayed

@@ -121,7 +121,8 @@ def _run_forward(step: InferenceStep | TrainingStep, inputs: list[Any]) -> dict[
     try:
         PartialGraphExecutionState(step.plan, values).run(step.forward)
     except IndexError:  # a fused kernel met a bad index; torch's own operators say so in eager's words
-        PartialGraphExecutionState(Plan(step.plan.graph), dict(zip(step.inputs, inputs))).run_to(step.outputs)
+        if not step.plan.communicates:  # the other ranks would not join in
+            PartialGraphExecutionState(Plan(step.plan.graph), dict(zip(step.inputs, inputs))).run_to(step.outputs)
         raise
     internals.set_grad_mode(grad_mode)
     return values

@@ -28,6 +28,25 @@ class ViewOf:
     detaches: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Distributed:
+    """A DTensor around `parent`, on the mesh of the argument at the position `mesh`."""
+
+    parent: Any
+    mesh: int
+    placements: list[Any]
+    shape: list[Any]
+    stride: list[Any]
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    """An argument that is a DTensor or the result of a collective in flight. The graph takes the tensor inside."""
+
+    partial: list[int]  # the dimensions of the mesh along which its gradient is left a partial sum
+    is_saved: bool  # whether eager's backward reads it
+
+
 @dataclass(frozen=True)
 class Update:
     """The argument at `position` ends the call holding the output at `index`."""
@@ -45,13 +64,15 @@ class Boundary:
 
     positions: list[int]  # of the graph's inputs among the arguments
     updates: list[Update]
-    results: list[Any]  # each an Argument, an Output, a ViewOf or a constant
+    results: list[Any]  # each an Argument, an Output, a ViewOf, a Distributed or a constant
     views: dict[int, ViewOf]  # the outputs for which a view of another stands in
     grad_mode: bool | None  # what the graph leaves it at, if it changes it
+    unwrapped: dict[int, Unwrapped] = field(default_factory=dict)  # by position
+    has_shards: bool = False  # whether it has any of those, or computes with DTensors inside
 
 
 def root_of(result: Any) -> Any:
-    return root_of(result.parent) if isinstance(result, ViewOf) else result
+    return root_of(result.parent) if isinstance(result, ViewOf | Distributed) else result
 
 
 @dataclass(eq=False)

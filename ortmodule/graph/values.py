@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
-from graph_transformers.facts import HOST, Role, facts
+from graph_transformers.facts import HOST, Effect, Role, facts
 from graph_transformers.inference import constant_of
 from graph_transformers.passes import operator_of
 
@@ -92,6 +92,10 @@ def can_have_gradient(value: ir.Value) -> bool:
 
 def is_state(value: ir.Value) -> bool:
     return facts(value).role in (Role.PARAMETER, Role.BUFFER)
+
+
+def is_collective(node: ir.Node) -> bool:
+    return facts(node).effect is Effect.COLLECTIVE
 
 
 def is_private(value: ir.Value) -> bool:

@@ -38,7 +38,7 @@ from ortmodule.graph.values import (
 )
 from ortmodule.operators.autograd import Recording
 from ortmodule.operators.table import Call, Wants, binder, gradient, traits
-from ortmodule.private import internals
+from ortmodule.private import dtensor, internals
 from ortmodule_kernels import recurrent
 
 ATEN = "org.pytorch.aten::ATen"
@@ -82,7 +82,9 @@ def add_aten_node(
     node = g.node(
         ATEN, inputs, types, **names, **attributes, autocast=autocast, sparse_gradient=1 if is_sparse else None
     )
-    if internals.has_effect(op):
+    if dtensor.is_collective(op):
+        facts(node).effect = Effect.COLLECTIVE
+    elif internals.has_effect(op):
         facts(node).effect = Effect.RANDOM if internals.is_random(op) else Effect.OTHER
     return node
 
@@ -93,6 +95,8 @@ def aten_name(node: ir.Node) -> str:
 
 
 def _encode(argument: Any) -> Any:
+    if isinstance(argument, dtensor.ProcessGroup):
+        return argument.group_name.encode()
     if isinstance(argument, _ENUMS | torch.device | str):
         return str(argument).encode()
     if not isinstance(argument, int | float | complex | list):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ortmodule.private.audit import Audit
+from ortmodule.private.dtensor import AsyncTensor
 from ortmodule.private.names import optional, private
 from ortmodule_kernels import buffers
 
@@ -27,6 +28,8 @@ after_backward = private("torch.autograd.Variable._execution_engine.queue_callba
 unobserved = Audit.paused
 set_grad_mode = private("torch._C._set_grad_enabled")
 without_modes = private("torch.utils._python_dispatch._disable_current_modes")
+without_top_mode = private("torch.utils._python_dispatch._pop_mode_temporarily")
+current_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode")
 without_saved_tensor_hooks = private("torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing")
 without_autocast = private("torch._C._DisableAutocast")
 is_profiling = private("torch._C._autograd._profiler_enabled")
@@ -123,6 +126,12 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def run_when_ready(node: Any) -> None:
+    """Autograd runs the newest of the nodes that are ready."""
+    if node is not None:
+        node._set_sequence_nr(node._sequence_nr() + (1 << 62))
+
+
 def result_shape(node: Any) -> Sequence[int]:
     return node._input_metadata[0].shape
 
@@ -166,8 +175,9 @@ def is_batched(x: Any) -> bool:
 
 
 def is_lazy(gradient: Tensor) -> bool:
-    """Whether its memory does not hold its values, as for the zeros that `sgn` sends back and a negated view."""
-    return gradient._is_zerotensor() or gradient.is_neg()
+    """Whether its memory does not hold its values, as for the zeros that `sgn` sends back, a negated view, and a
+    collective in flight."""
+    return gradient._is_zerotensor() or gradient.is_neg() or type(gradient) is AsyncTensor
 
 
 def is_view_of(x: Tensor, y: Tensor) -> bool:

@@ -15,8 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortmodule.fallback import Uncapturable
 from ortmodule.private import internals
+from ortmodule.private.dtensor import local_of
 from ortmodule.private.dynamo.subgraphs import is_checkpoint
-from ortmodule.private.fakes import HigherOrderOperator
+from ortmodule.private.fakes import HigherOrderOperator, enable_python_dispatcher
 
 
 class FailsInBackward(Uncapturable):
@@ -65,7 +66,7 @@ def saved_storages(module: fx.GraphModule) -> set[StorageWeakRef]:
 
 
 def storage_of(x: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(x.untyped_storage())
+    return StorageWeakRef(local_of(x).untyped_storage())
 
 
 def _examples(nodes: Iterable[fx.Node]) -> list[Any]:
@@ -87,7 +88,8 @@ def saved_by(functions: Sequence[Any], also: Sequence[str] = (), since: int = 0)
             seen.add(function)
             pending.extend(following for following, _ in function.next_functions)
             names = ("saved_tensors",) if _has_own_context(function) else (*_saved_names(function.__class__), *also)
-            values = internals.leaves([getattr(function, name, None) for name in names])
+            with enable_python_dispatcher():  # or unpacking a DTensor would look its symbolic sizes up in a cache
+                values = internals.leaves([getattr(function, name, None) for name in names])
             yield from ((function._sequence_nr(), x) for x in values if isinstance(x, Tensor) and not x.is_sparse)
 
 

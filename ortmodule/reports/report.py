@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import onnx
+import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from ortmodule.executor.plan import Plan
@@ -20,6 +21,7 @@ from ortmodule.executor.saved import Saved, megabytes
 from ortmodule.fallback import Cause
 from ortmodule.graph.compiled import Compiled
 from ortmodule.graph.serialization import to_proto
+from ortmodule.graph.values import is_collective
 from ortmodule.operators import tally
 from ortmodule.operators.aten import aten_name
 from ortmodule.reports.coverage import Coverage
@@ -95,6 +97,7 @@ class Report:
         programs: The Python that runs.
         skipped: The multiplications `asked` so far of the products that can skip rows, and how many were `skipped`.
         saved: For each training graph, the `size` and `description` of what its first call kept for backward.
+        collectives: For each graph, the names of those of `forward` and of `backward`, in the order in which they run.
     """
 
     def __init__(self, title: str, record: Record, settings: Settings) -> None:
@@ -118,6 +121,7 @@ class Report:
         self.skipped = tally.total(
             [site.tally for program in programs for site in program.sites.values() if site.tally]
         )
+        self.collectives = list(map(_collectives_of, self._plans))
         self.saved = [plan.saved for plan in self._plans if plan.saved is not None]
 
     @functools.cached_property
@@ -158,7 +162,7 @@ class Report:
                 return f"{self._title}: it runs inside the graphs of an outer wrapper or function; explain that", []
             return f"{self._title}: nothing has been captured yet; run a training step first", []
         nodes = [node for plan in self._plans for node in plan.nodes]
-        aten = filter(None, map(aten_name, nodes))
+        aten = filter(None, (aten_name(node) for node in nodes if not is_collective(node)))
         kernels = [f"{operator}={name}" for operator, name in self.kernels.elements()]
         reasons = [f"graph {number}: {each.why}" for number, each in enumerate(self.compilations, 1) if each.why]
         work = "it" if self.share is None else f"{self.share:.0%} of the matrix work"
@@ -170,6 +174,7 @@ class Report:
             ("Rewrites", _counted(self.rewrites) or ["none"]),
             ("Kernels", _counted(kernels) or ["none"]),
             ("ATen nodes", _counted(aten) or ["none"]),
+            ("Collectives", _listed(_describe_collectives(self.collectives))),
             ("Skipped", _listed([str(self.skipped)] if self.skipped.asked else [])),
             ("Saved", _describe_saved(self.saved) if any(self.saved) else []),
             ("Near misses", _listed(self.near_misses)),
@@ -187,6 +192,23 @@ def _describe(plan: Plan, compilation: Compilation) -> str:
     sizes = f"symbolic {', '.join(dims)}" if dims else "static sizes"
     how = f"{compilation.origin} in {compilation.seconds:.1f} s"
     return f"{facts(plan.graph).mode}, {len(plan.nodes)} nodes, {how}, {sizes}"
+
+
+def _collectives_of(plan: Plan) -> dict[str, list[str]]:
+    def names(nodes: list[ir.Node]) -> list[str]:
+        found = (aten_name(node).rpartition("::")[2] for node in nodes if is_collective(node))
+        return [name for name in found if name != "wait_tensor"]
+
+    return {"forward": names(plan.nodes[: plan.yield_position]), "backward": names(plan.nodes[plan.yield_position :])}
+
+
+def _describe_collectives(graphs: list[dict[str, list[str]]]) -> list[str]:
+    return [
+        f"graph {number} {when}: {' '.join(_counted(names))}"
+        for number, passes in enumerate(graphs, 1)
+        for when, names in passes.items()
+        if names
+    ]
 
 
 def _describe_saved(graphs: list[list[Saved]]) -> list[str]:

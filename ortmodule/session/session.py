@@ -30,7 +30,7 @@ from ortmodule.fallback import (
 )
 from ortmodule.graph.compiled import Compiled
 from ortmodule.options import LogLevel
-from ortmodule.private import internals
+from ortmodule.private import dtensor, internals
 from ortmodule.private.dynamo.frames import FrontEnd
 from ortmodule.private.dynamo.subgraphs import with_real_checkpoints
 from ortmodule.private.dynamo.traced import Traced, first_line_of
@@ -66,6 +66,8 @@ class Session:
         self.record = Record(Coverage(self._tell_of_low_share))
         self.before_capture: Callable[[], Any] = lambda: None  # a weak reference to a function
         self._has_gaps = False
+        # Other ranks then hold copies of some activations, which stay equal only on the same masks and kernels.
+        self._has_replicas = False
         self.stop: list[Any] = []
         self._current = Current()
         self._may_skip_capture = may_run_in_eager(settings)
@@ -153,7 +155,9 @@ class Session:
             return module.forward
         try:
             self._show("exporting to ONNX")
-            eager_rng = self.settings.eager_rng or is_pass  # the other pass may draw the same numbers again, in eager
+            self._has_replicas |= dtensor.communicates(module, inputs)
+            # The other pass may draw the same numbers again in eager, and so may another rank.
+            eager_rng = self.settings.eager_rng or is_pass or self._has_replicas
             graph, boundary = export(module, inputs, call.labels() if call else {}, eager_rng)
             facts(graph).module, traced = self.title, Traced.of(module)
             make = functools.partial(pipeline.compile_graph, graph, boundary, self.settings, self._observe)
@@ -199,6 +203,8 @@ class Session:
         self.record.add(compiled, step.plan, origin)
         trains, work, coverage = bool(compiled.stages), facts(compiled.graph).work, self.record.coverage
         step.plan.tuning, step.plan.cuda_graphs = self.settings.enable_tuning, self.settings.cuda_graphs
+        if self._has_replicas:
+            self._stop_tuning()
         step.plan.seconds = 0.0  # so far, it is part of capturing
         step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), traced.place)
 
@@ -215,6 +221,10 @@ class Session:
         reason = "an argument that is changed in place overlaps another"
         plain = self._in_eager(traced, Cause(reason, traced.place, ORTModuleIOError, "clone it"))
         return lambda *a: plain(*a) if writes_to_shared_memory(boundary, a) else run(*a)
+
+    def _stop_tuning(self) -> None:
+        for plan in self.record.plans if self.settings.enable_tuning is None else ():
+            plan.tuning = False
 
     def _observe(self, stage: str, graph: ir.Graph) -> None:
         if self.settings.save_onnx:

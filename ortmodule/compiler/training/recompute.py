@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 import networkx
 import onnx_ir as ir
 
-from graph_transformers.facts import facts
+from graph_transformers.facts import Effect, facts
 from graph_transformers.passes import effect_of, remove_dead_nodes
 from ortmodule.compiler.fusion.clusters import Cluster, find_clusters
 from ortmodule.compiler.fusion.roles import Kind, is_fusable, role_of
@@ -79,7 +79,9 @@ def _stays_in_region(value: ir.Value, forward: Container[ir.Node]) -> bool:
     """Inside a checkpointed region, and not one of the results that leave it."""
     node = value.producer()
     region = facts(node).recompute if node else ""
-    if node is None or not region or effect_of(node) or any(device_of(v) == HOST for v in node.outputs):
+    if node is None or not region or any(device_of(v) == HOST for v in node.outputs):
+        return False
+    if (effect := effect_of(node)) and not (effect is Effect.COLLECTIVE and _in_users_region(node)):
         return False
     users = [user for user in value.consumers() if user in forward]
     return not value.is_graph_output() and all(facts(user).recompute == region for user in users)

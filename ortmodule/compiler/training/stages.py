@@ -20,6 +20,7 @@ from ortmodule.graph.values import (
     device_of,
     dtype_of,
     inputs_of,
+    is_collective,
     name_of,
     operator_of,
     shape_of,
@@ -50,9 +51,14 @@ def split_backward(graph: ir.Graph) -> list[Stage]:
     crossing: dict[tuple[Stage, Stage], list[str]] = {}  # from one stage to another
     later: dict[Stage, list[Stage]] = {}  # the stages that wait for this one
 
+    # Every rank must run its collectives in one order, wherever its own sizes have put the cuts.
+    keeps_order, closed = any(map(is_collective, backward)), dict[frozenset[int], Stage]()
+
     def place(values: list[ir.Value], outputs: frozenset[int]) -> Stage:
         if outputs not in current:
             stages.append(current.setdefault(outputs, Stage()))
+            if keeps_order and outputs in closed:
+                later.setdefault(closed[outputs], []).append(current[outputs])
         for value in values:
             home[value], reach[value], facts(value).is_gradient = current[outputs], outputs, True
         return current[outputs]
@@ -79,7 +85,7 @@ def split_backward(graph: ir.Graph) -> list[Stage]:
                     home[value].donates += [name_of(value)] * _is_partial_sum(value)
             finished[stage] = finished.get(stage, 0) + sum(_bytes(v) for v in node.outputs if v.is_graph_output())
             if finished[stage] >= budget and node in cuttable:
-                del current[outputs]
+                closed[outputs] = current.pop(outputs)
     gradients_by_input = {of: dx for dx in graph.outputs if (of := facts(dx).gradient_of) is not None}
     for index, dx in gradients_by_input.items():
         home[dx].inputs[index] = name_of(dx)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from ortmodule.private import autocast
+from ortmodule.private import autocast, dtensor
 from ortmodule.private.dynamo.handlers import is_handled, note_context
 from ortmodule.private.fakes import lstm_layer
 from ortmodule.private.names import optional, private
@@ -123,7 +123,7 @@ def corrects(name: str, method: str, only_if: object = True, inside: str = "torc
 def corrected_dynamo(names: Iterable[str], trace: Trace) -> Iterator[None]:
     """To be held with Dynamo's compile lock, so that no other compilation sees the change."""
     global _trace
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, dtensor.keeping_masks():
         for name in names:
             for path, correction in CORRECTIONS[name].patches.items():
                 owner, _, method = path.rpartition(".")
@@ -213,6 +213,8 @@ def _is_settled(variable: Any) -> bool:
     try:
         kind = variable.python_type()
     except NotImplementedError:  # an attribute that is being deleted, say
+        return True
+    if dtensor.is_group(getattr(vars(variable).get("value"), "real_obj", None)):
         return True
     is_object = isinstance(variable, variables.UserDefinedObjectVariable)
     if variable.source and (is_object or issubclass(kind, list | dict | set | collections.deque)):

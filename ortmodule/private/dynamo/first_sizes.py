@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import SymInt, Tensor, nn
 
+from ortmodule.private.dtensor import has_peers
 from ortmodule.private.dynamo.corrections import corrects, current_trace, notes_of
 from ortmodule.private.names import private
 
 _SYMBOLIC = private("torch._dynamo.pgo.auto_dynamic", "first_sizes")
 _check = private("torch._check", "first_sizes")
 _DEEPEST, _MOST_ITEMS = 4, 64
+_LARGEST = 1 << 40  # of a size
 
 # Graph breaks that a symbolic size cannot have caused.
 REGARDLESS_OF_SIZES = re.compile(
@@ -51,6 +53,9 @@ def _share_rows(original: Any, x: Any, tx: Any, **options: Any) -> Any:
     fake = original(x, tx, **options)
     if type(x) is Tensor and x.dim() > 1 and current_trace().symbolic_axes(x) and isinstance(fake.shape[0], SymInt):
         _check(fake.shape[0] == notes_of(tx.output).rows.setdefault(len(x), fake.shape[0]))
+    # Without a bound, `x[:, 0:]` might not be all of a DTensor, which would then be gathered where eager's is not.
+    for size in fake.shape if isinstance(fake, Tensor) and has_peers() else ():
+        _check(size <= _LARGEST)
     return fake
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ortmodule.private.dtensor import DTensor, local_of, spec_of
 from ortmodule.private.dynamo.corrections import corrects, notes_of, variables
 from ortmodule.private.dynamo.witnesses import Scope
 from ortmodule.private.work import hint
@@ -56,6 +57,9 @@ def example_of(node: fx.Node) -> Any:
 def kind_of(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return str(x)
+    if type(x) is DTensor:
+        layout = kind_of(local_of(x))[4:], str(x.shape), spec_of(x).placements, spec_of(x).mesh
+        return x.dtype, x.device, x.requires_grad, x.is_leaf, *layout
     sizes = tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in (*x.shape, *x.stride()))
     return x.dtype, x.device, x.requires_grad, x.is_leaf, sizes, hint(x.storage_offset())
 

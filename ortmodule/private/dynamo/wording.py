@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ortmodule.fallback import Cause, ORTModuleONNXModelException, Uncapturable, is_users
 
 _APART = "move it out of the model, or into a small function of its own"
+_SHARDING = {"_fully_shard": "FSDP", "FSDPState": "FSDP", "DeepSpeedZeRo": "DeepSpeed"}
 
 # The first pattern that is found in Dynamo's message, or in one of ours, applies. No reason keeps the message's own.
 _KINDS = [
@@ -74,6 +75,8 @@ def cause_of(message: str, stack: Sequence[traceback.FrameSummary] | None, defau
     frame = min(frames, key=lambda frame: "-packages" in frame.filename, default=None)  # the user's before a library's
     place = f"{frame.filename}:{frame.lineno}" if frame else default_place
     title, _, rest = message.strip().partition("\n")
+    if library := next((name for part, name in _SHARDING.items() if part in f"{message}{stack}"), None):
+        return Cause(f"{library}'s hooks run between graphs", place)
     explanation = "".join(re.findall(r"Explanation: (.*)", rest)[:1])
     for pattern, reason, cure in _KINDS:
         if re.search(pattern, f"{title} {explanation}"):

@@ -18,6 +18,7 @@ from ortmodule.fallback import Cause, FallbackWarning, is_users, users_line
 from ortmodule.graph.compiled import Boundary
 from ortmodule.options import LogLevel
 from ortmodule.private import internals
+from ortmodule.private.dtensor import has_peers
 from ortmodule.private.dynamo.traced import Traced
 from ortmodule.reports.report import Record
 from ortmodule.session.aside import contest
@@ -49,9 +50,10 @@ def refereed(
     settings: Settings,
     record: Record,
 ) -> Runner:
-    if not may_run_in_eager(settings):
+    if not may_run_in_eager(settings) or boundary.has_shards or step.plan.communicates:
         return ours
-    may_time = settings.enable_tuning is not False and not torch.are_deterministic_algorithms_enabled()
+    # Each rank has its own clock, and a library may reduce gradients in the order in which they come.
+    may_time = not (settings.enable_tuning is False or torch.are_deterministic_algorithms_enabled() or has_peers())
     tell = functools.partial(_tell, title, settings, record, traced.place)
     return Referee(ours, traced, boundary, step, may_time, tell, count_eager).run
 
