@@ -89,7 +89,7 @@ def _launch(name: str, problem: Problem, tensors: list[Tensor | None], parts: in
         None if x is None else _whole_rows(x, keys) for x in (bias if bias is None else compact(bias).float(), keep)
     ]
     operands = [unit_stride(q), unit_stride(k), unit_stride(v), *masks, *tensors]
-    tables = [None if spans is None else spans.table.contiguous() for spans in (problem.queries, problem.keys)]
+    tables = problem.tables
     threads = torch.get_num_threads() if parts * k.shape[1] * splits > 1 else 1
     call = _CALL.pack(
         *(field for x in operands for field in _view(x)),

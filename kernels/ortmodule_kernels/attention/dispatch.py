@@ -109,7 +109,13 @@ def _refusal(name: str, problem: Problem, bias_needs_grad: bool, step: Step) -> 
         return "it is ruled out, or would only be interpreted"
     if isinstance(back_end, additive.Library) and (options.use_efficient is False or options.dropout):
         return "it is ruled out, or would draw another dropout mask"
+    if isinstance(back_end, additive.Library) and problem.q.is_cpu and _outgrows_cpu_trial(problem):
+        return "it skips no tiles, which a trial is too short to show"
     return _own_refusal(back_end, problem, bias_needs_grad)
+
+
+def _outgrows_cpu_trial(problem: Problem) -> bool:
+    return problem.scores_shape[3] > 2 * _CPU_TRIAL[2] and problem.may_hide_tiles
 
 
 def _must_unpack(back_end: Any, problem: Problem) -> bool:

@@ -12,16 +12,19 @@ from torch import Tensor
 
 from .. import generated, rng
 from .flash_tiles import Tiles, alternatives
-from .problem import Gradients, Problem, empty_heads, empty_stats
+from .problem import Gradients, Problem, compact, empty_heads, empty_stats
 
 LARGEST_HEAD = 256
 _LARGEST_STRIDE = 1 << 22  # offsets within a tile have 32 bits
+_CLEAR_OF_FAINT_BIAS = -1e20
 
 _fitting: dict[Hashable, Tiles] = {}  # what stands in for tiles that needed too much shared memory
 
 
 class Flash:
     """The back end, with one of the `alternatives` for its tiles."""
+
+    takes_spans = True
 
     def __init__(self, alternative: int = 0) -> None:
         self.alternative = alternative
@@ -34,7 +37,7 @@ class Flash:
             return f"it does not compute in {q.dtype}"
         if max(q.shape[3], problem.v.shape[3]) > LARGEST_HEAD:
             return f"its heads hold at most {LARGEST_HEAD} values"
-        if max(q.shape[1] * LARGEST_HEAD, problem.k.shape[2]) > _LARGEST_STRIDE:
+        if max(q.shape[1] * LARGEST_HEAD, problem.scores_shape[3]) > _LARGEST_STRIDE:
             return "it has too many heads or keys"
         if self.alternative and self.alternative >= len(_alternatives(problem)):
             return "there are no other tiles to try"
@@ -47,8 +50,8 @@ class Flash:
         q, (tiles, _) = problem.q, _alternatives(problem)[self.alternative]
         out, stats = empty_heads((*q.shape[:3], problem.v.shape[3]), q.dtype, q.device), empty_stats(q)
         with _on(q.device):
-            (spans,) = _find_spans(problem, tiles, sides=1)
-            _launch("forward", problem, q, tiles, spans, _view(out), stats, problem.empty_row_log_sum)
+            (ranges,) = _find_ranges(problem, tiles, sides=1)
+            _launch("forward", problem, tiles, ranges, _view(out), _view(stats), problem.empty_row_log_sum)
         return out, stats
 
     def backward(
@@ -57,13 +60,14 @@ class Flash:
         (q, k, v, bias), (_, tiles) = problem[:4], _alternatives(problem)[self.alternative]
         dq, dk, dv = (empty_heads(x.shape, q.dtype, q.device) for x in (q, k, v))
         dbias = stats.new_zeros(bias.shape) if bias_needs_grad and bias is not None else None
-        drowned = stats.new_empty((*q.shape[:2], -(-q.shape[2] // tiles.block)), dtype=torch.int32)
-        shared = _view(grad_out), stats.new_empty((*q.shape[:2], 3, q.shape[2])), drowned
-        for_queries = stats.contiguous(), _view(out), _view(dq), _view(dbias)
+        batch, heads, queries, _ = problem.scores_shape
+        drowned = stats.new_empty((batch, heads, -(-queries // tiles.block)), dtype=torch.int32)
+        shared = _view(grad_out), stats.new_empty((batch, heads, 3, queries)), drowned
+        for_queries = _view(stats), _view(out), _view(dq), _view(dbias)
         with _on(q.device):
-            of_queries, of_keys = _find_spans(problem, tiles, sides=2)
-            _launch("backward_queries", problem, q, tiles, of_queries, *shared, *for_queries)
-            _launch("backward_keys", problem, k, tiles, of_keys, *shared, _view(dk), _view(dv))
+            of_queries, of_keys = _find_ranges(problem, tiles, sides=2)
+            _launch("backward_queries", problem, tiles, of_queries, *shared, *for_queries)
+            _launch("backward_keys", problem, tiles, of_keys, *shared, _view(dk), _view(dv))
         return dq, dk, dv, dbias
 
 
@@ -82,24 +86,39 @@ def _alternatives(problem: Problem) -> list[tuple[Tiles, Tiles]]:
     return alternatives(q.device, q.dtype, _padded(max(q.shape[3], v.shape[3])), problem.options.dropout > 0)
 
 
-def _find_spans(problem: Problem, tiles: Tiles, sides: int) -> list[Any]:
-    """What `keep` leaves open to each block of queries, and then of keys. Heads that share a mask share its spans."""
-    from . import flash_kernels
+def _hiding_bias(problem: Problem) -> Tensor | None:
+    """The bias, if it is worth a search for tiles that it hides: one that differs by head is seldom a mask."""
+    bias = problem.bias if problem.bias is None else compact(problem.bias)
+    return bias if bias is not None and bias.shape[1] == 1 else None
 
-    keep, (_, _, queries, keys) = problem.keep, problem.scores_shape
-    if keep is None:
+
+def _floor(problem: Problem) -> float | None:
+    """Next to a score above this, those of skipped tiles weigh nothing. None if they never have weight."""
+    floor = problem.options.fill + 128 if problem.hides_keys else -math.inf
+    floor = floor if _hiding_bias(problem) is None else max(floor, _CLEAR_OF_FAINT_BIAS)
+    return floor if floor > -math.inf else None
+
+
+def _find_ranges(problem: Problem, tiles: Tiles, sides: int) -> list[Any]:
+    """What the masks leave to each block of queries, and then of keys. Heads that share the masks share that too."""
+    from . import flash_ranges
+
+    keep, bias, (_, _, queries, keys) = problem.keep, _hiding_bias(problem), problem.scores_shape
+    shapes = [mask.shape for mask in (keep, bias) if mask is not None]
+    if not shapes:
         return [None] * sides
-    batch, heads = keep.shape[:2]
+    batch, heads, *_ = map(max, zip(*shapes))
     blocks = [-(-length // tiles.block) for length in (queries, keys)]
-    spans = [keep.new_empty((batch, heads, count, 4), dtype=torch.int32) for count in blocks[:sides]]
-    flash_kernels.find_spans[(batch * heads * sum(blocks[:sides]),)](
-        _view(keep.view(torch.uint8)), *[*spans, None][:2], heads, queries, keys, BLOCK=tiles.block, num_warps=8
+    ranges = [problem.q.new_empty((batch, heads, count, 4), dtype=torch.int32) for count in blocks[:sides]]
+    masks = _view(keep if keep is None else keep.view(torch.uint8)), _view(bias)
+    flash_ranges.find_ranges[(batch * heads * sum(blocks[:sides]),)](
+        *masks, *[*ranges, None][:2], heads, queries, keys, BLOCK=tiles.block, num_warps=8
     )
-    return [_view(x) for x in spans]
+    return [_view(x) for x in ranges]
 
 
-def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any) -> None:
-    """One program for each block of rows in each head of `owned`."""
+def _launch(name: str, problem: Problem, tiles: Tiles, *rest: Any) -> None:
+    """One program for each block of positions in each head. Those outside their span find nothing to do."""
     import triton.language as tl
     from triton.runtime.errors import OutOfResources
 
@@ -111,19 +130,24 @@ def _launch(name: str, problem: Problem, owned: Tensor, tiles: Tiles, *rest: Any
         precision = "widened" if q.dtype == torch.bfloat16 else "ieee"
     else:
         precision = "bf16x6" if q.dtype == torch.float32 else "ieee"  # float32's accuracy, on tensor cores
-    batch, heads, length, _ = owned.shape
+    batch, heads, queries, keys = problem.scores_shape
+    owned_heads, length = (k.shape[1], keys) if name == "backward_keys" else (heads, queries)
+    query_spans, key_spans = problem.tables
     kind = name, tiles, q.device, q.dtype, q.shape[3], v.shape[3], bias is None or bias.dtype, keep is None
     tiles = _fitting.get(kind, tiles)
     while True:
         try:
-            getattr(flash_kernels, name)[(batch * heads * -(-length // tiles.block),)](
+            getattr(flash_kernels, name)[(batch * owned_heads * -(-length // tiles.block),)](
                 *map(_view, (q, k, v, bias, keep if keep is None else keep.view(torch.uint8))),
                 *rest,
-                sizes=(q.shape[1], k.shape[1], q.shape[2], k.shape[2]),
+                sizes=(heads, k.shape[1], queries, keys),
+                query_spans=query_spans,
+                key_spans=key_spans,
                 reach=problem.reach if options.causal or options.window is not None else None,
                 scale=float(problem.scale),
                 softcap=options.softcap and float(options.softcap),
                 fill=fill,
+                floor=_floor(problem),
                 seed=seed if options.dropout else None,
                 threshold=rng.drop_threshold(options.dropout),
                 gain=problem.gain,

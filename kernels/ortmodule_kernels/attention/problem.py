@@ -129,6 +129,16 @@ class Problem(NamedTuple):
         return self.queries is not None or self.keys is not None
 
     @property
+    def tables(self) -> list[Tensor | None]:
+        return [None if spans is None else spans.table.contiguous() for spans in (self.queries, self.keys)]
+
+    @property
+    def may_hide_tiles(self) -> bool:
+        """Whether it has a window, or a mask that could set documents apart."""
+        masks = (compact(mask) for mask in (self.bias, self.keep) if mask is not None)
+        return self.options.window is not None or any(mask.shape[1] == 1 < mask.shape[2] for mask in masks)
+
+    @property
     def scale(self) -> float:
         return max(self.q.shape[3], 1) ** -0.5 if self.options.scale is None else self.options.scale
 

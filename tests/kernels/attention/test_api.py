@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from ortmodule_kernels import attention, buffers, choice, rng, toolchain
-from ortmodule_kernels.attention import Options, cpp, flash_kernels  # noqa: F401
+from ortmodule_kernels.attention import Options, cpp, dispatch, flash_kernels  # noqa: F401
+from ortmodule_kernels.attention.problem import Problem
 from triton_targets import interpreting
 
 from .cases import CASES, LOWEST, SEED, Case, assert_close, mask_in_use, through_api, truth
@@ -60,6 +61,15 @@ def test_with_no_compiler_plain_torch_draws_the_same_mask(monkeypatch):
 
     monkeypatch.setattr(cpp, "_entry", fail)
     assert answered_by(Case(Options(dropout=0.2), D=5)) == ["aten", "aten"]
+
+
+def test_a_long_masked_problem_on_the_cpu_is_left_to_the_kernel_that_skips():
+    def is_refused(case):
+        problem = Problem.checked(*case.tensors(torch.float32)[:5], 0, case.options)
+        return dispatch._refusal("efficient", problem, False, None) is not None
+
+    assert is_refused(Case(M=9, N=600, keep="B1MN")) and is_refused(Case(Options(window=9), N=600))
+    assert not is_refused(Case(M=9, N=600, keep="B11N")) and not is_refused(Case(keep="B1MN"))
 
 
 def test_switches(untimed):

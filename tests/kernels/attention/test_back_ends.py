@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ortmodule_kernels.attention import Options, cpp, flash_kernels, flash_tiles, reference  # noqa: F401
 from ortmodule_kernels.attention.dispatch import BACK_ENDS
-from ortmodule_kernels.attention.flash import _find_spans
+from ortmodule_kernels.attention.flash import _find_ranges
 from ortmodule_kernels.attention.problem import Problem
 from triton_targets import interpreting
 
@@ -102,9 +102,24 @@ def test_flash_finds_the_open_tiles_of_packed_sequences(fill, monkeypatch):
     with interpreting():
         out, stats = flash.forward(problem)
         gradients = flash.backward(problem, grad, out, stats, False)
-        ((spans, *_),) = _find_spans(problem, flash_tiles.Tiles(32, 16, 4, 1), sides=1)
-    assert spans[0, 0, 2:].tolist() == [[7, 7, 150, 150], [7, 7, 0, 150], [150, 150, 0, 0]]
+        ((ranges, *_),) = _find_ranges(problem, flash_tiles.Tiles(32, 16, 4, 1), sides=1)
+    assert ranges[0, 0, 2:].tolist() == [[7, 7, 150, 150], [7, 7, 0, 150], [150, 150, 0, 0]]
     assert_close((out, *gradients), truth(q, k, v, None, keep, grad, case.options), torch.float32)
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, LOWEST])
+def test_flash_does_not_touch_the_documents_that_a_bias_hides(hidden, monkeypatch):
+    monkeypatch.setitem(flash_tiles._ANY, 128, [(flash_tiles.Tiles(32, 16, 4, 1),) * 2])
+    q, k, v, _, _, grad = Case(B=1, H=1, G=1, M=96, N=96, D=8, E=8).tensors(torch.float32)
+    document = torch.arange(96) // 32
+    bias, outer = torch.randn(96, 96).masked_fill(document[:, None] != document, hidden), document != 1
+    expected = truth(q, k, v, bias, None, grad, Options())
+    v[:, :, ~outer] = math.nan
+    problem = Problem.checked(q, k, v, bias, None, 0, Options())
+    with interpreting():
+        out, stats = flash.forward(problem)
+        results = out, *flash.backward(problem, grad, out, stats, False)[:3]
+    assert_close([x[:, :, outer] for x in results], [x[:, :, outer] for x in expected[:4]], torch.float32)
 
 
 def test_grouped_heads_share_the_nan_of_an_empty_row():

@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from ortmodule_kernels import attention, choice
-from ortmodule_kernels.attention import Options, dispatch, flash, libraries
+from ortmodule_kernels.attention import Options, Spans, dispatch, flash, libraries
 from ortmodule_kernels.attention.dispatch import BACK_ENDS
 from ortmodule_kernels.attention.problem import Problem
 from scripts.gpu_rehearsal.device import pretended_gpu
@@ -69,6 +69,16 @@ def test_triton_takes_three_launches_and_a_mask_two_more(gpu, eager_would):
     seed = torch.empty((), dtype=torch.int64, device="cuda")
     assert step(gpu, Options(dropout=0.1), seed)[1] == {"forward": 1, "backward_queries": 1, "backward_keys": 1}
     assert step(gpu, Options(dropout=0.1), seed, keep=True)[1].total() == 5
+
+
+def test_packed_rows_cost_no_launch_and_no_wait(gpu):
+    q, k, v, _, _, grad = operands(B=1, M=300)
+    spans = Spans(torch.empty(4, 3, dtype=torch.int64, device="cuda"), 128)
+    arguments = q, k, v, None, None, torch.empty((), dtype=torch.int64, device="cuda"), Options(dropout=0.1)
+    with gpu.counting() as counts:
+        out, stats = attention.forward(*arguments, queries=spans, keys=spans)
+        attention.backward(grad, *arguments[:5], out, stats, *arguments[5:], queries=spans, keys=spans)
+    assert counts.launches == {"forward": 1, "backward_queries": 1, "backward_keys": 1} and not counts.waits
 
 
 def test_backward_with_a_bias_does_not_wait(gpu):

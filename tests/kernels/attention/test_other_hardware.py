@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortmodule_kernels import toolchain
-from ortmodule_kernels.attention import Options, cpp, flash_tiles
+from ortmodule_kernels.attention import Options, Spans, cpp, flash_tiles
 from ortmodule_kernels.attention.efficient import Efficient
 from ortmodule_kernels.attention.flash import Flash
 from ortmodule_kernels.attention.problem import Problem
@@ -22,13 +22,15 @@ sweep = pytest.mark.sweep
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 
 
-def assert_compiles(target, case, dtype, alternative=0):
+def assert_compiles(target, case, dtype, alternative=0, is_packed=False):
     *tensors, grad = case.tensors(dtype)
     problem, flash = Problem.checked(*tensors, SEED, case.options), Flash(alternative)
+    if is_packed:
+        problem = problem._replace(queries=Spans.whole(case.B, case.M, "cpu"), keys=Spans.whole(case.B, case.N, "cpu"))
     architecture = "amd" if target.gpu.backend == "hip" else target.name
     with compiling_for(target) as compiled, mock.patch.object(flash_tiles, "architecture", lambda _: architecture):
         flash.backward(problem, grad, *flash.forward(problem._replace(seed=torch.tensor(SEED))), case.learned)
-    compiled = [kernel for kernel in compiled if kernel.name != "find_spans"]
+    compiled = [kernel for kernel in compiled if kernel.name != "find_ranges"]
     assert [kernel.name for kernel in compiled] == ["forward", "backward_queries", "backward_keys"]
     assert all(map(uses_tensor_cores, compiled))
     return compiled
@@ -67,6 +69,13 @@ def test_every_flash_variant_compiles_within_shared_memory(target, dtype, size):
 @pytest.mark.parametrize("name", ["one of everything", "cross", "key padding", "everything"])
 def test_flash_compiles_for_odd_sizes(target, name):
     assert_compiles(target, CASES[name], torch.float16)
+
+
+@sweep
+@every_target
+def test_flash_compiles_for_packed_rows_and_an_additive_mask(target):
+    case = Case(Options(dropout=0.1), B=1, M=256, N=256, D=64, E=64, bias="B1MN", keep="B11N")
+    assert_compiles(target, case, torch.bfloat16, is_packed=True)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="turns off x86 extensions")

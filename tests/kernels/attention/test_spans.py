@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from ortmodule_kernels import attention, choice
-from ortmodule_kernels.attention import Options, Spans, cpp
+from ortmodule_kernels.attention import Options, Spans, cpp, flash, flash_kernels, flash_tiles  # noqa: F401
 from ortmodule_kernels.attention.problem import Problem
+from triton_targets import interpreting
 
 from .cases import LOWEST, SEED, Case, assert_close, truth
 
@@ -22,6 +23,7 @@ PACKED = {
     "holes": Case(Options(dropout=0.1), B=3, H=4, M=200, N=200, keep="B1MN", bias="B11N", padding=LOWEST),
     "one head": Case(B=2, H=1, G=1, M=300, N=270, bias="11MN", learned=True),
 }
+QUICK = {("bias by head", "qk"), ("cross", "k"), ("window", "qk")}
 
 
 class Packing:
@@ -78,6 +80,22 @@ def through(back_end, arguments, spans, grad, learned):
 def test_the_cpp_kernel_reads_packed_rows_where_they_lie(case, sides, dtype, threads):
     arguments, spans, grad, expected = packed_case(case, sides, dtype)
     assert_close(through(cpp, arguments, spans, grad, case.learned), expected, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, under the interpreter, remarks on infinities
+@pytest.mark.parametrize(
+    ("name", "sides"),
+    [
+        pytest.param(name, sides, marks=() if (name, sides) in QUICK else pytest.mark.sweep)
+        for name in PACKED
+        for sides in ("q", "k", "qk")
+    ],
+)
+def test_the_triton_kernels_read_packed_rows_where_they_lie(name, sides, monkeypatch):
+    monkeypatch.setitem(flash_tiles._ANY, 128, [(flash_tiles.Tiles(32, 16, 4, 1),) * 2])
+    arguments, spans, grad, expected = packed_case(PACKED[name], sides)
+    with interpreting():
+        assert_close(through(flash.Flash(), arguments, spans, grad, PACKED[name].learned), expected, torch.float32)
 
 
 def test_a_packed_call_reaches_the_cpp_kernel_without_copies(monkeypatch):
