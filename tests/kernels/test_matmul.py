@@ -8,7 +8,7 @@ import torch
 
 from kernel_trials import AVX2, PORTABLE, SWITCHES, built_for, x86_only
 from ortmodule_kernels import choice
-from ortmodule_kernels.matmul import matmul, native, prepare, product
+from ortmodule_kernels.matmul import libraries, matmul, native, prepare, product
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 CANDIDATES = {candidate.name: candidate for candidate in (*product.candidates, product.reference)}
@@ -182,6 +182,35 @@ def test_a_prepared_product_notices_new_strides_and_recordings():
         for _ in range(2):
             multiply(a[:9], b, b[0])
     assert len(used) == 2
+
+
+def test_of_many_places_only_the_first_chooses_for_new_rows_and_none_tries(monkeypatch):
+    places, weight = [prepare(False, True, F32, F32) for _ in range(5)], integers(24, 40)
+    places[0](integers(1, 130, 40), weight, None)
+    monkeypatch.setattr(product, "_rank", None)
+    for rows in range(131, 3000, 401):
+        x = integers(1, rows, 40)
+        assert_exact(places[0](x, weight, None), x @ weight.T, F32)
+        with monkeypatch.context() as patched:
+            patched.setattr(product, "select", None)
+            assert all(torch.equal(place(x, weight, None), x @ weight.T) for place in places)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("onednn", F32), ("aten", BF16)])
+def test_onednn_meets_few_shapes_however_the_rows_change(force, name, dtype, monkeypatch):
+    def watched(multiply, a, b):
+        return at_few_sizes(lambda a, b: sizes.update(a.shape[-2:]) or multiply(a, b), a, b)
+
+    force(name)
+    sizes, at_few_sizes = set(), libraries._at_few_sizes
+    monkeypatch.setattr(libraries, "_at_few_sizes", watched)
+    libraries._exact_sizes.clear()
+    weight, bias = integers(7, 9, dtype=dtype), integers(7, dtype=dtype)
+    for rows in range(65, 129, 3):
+        x, dy = integers(1, rows, 9, dtype=dtype), integers(rows, 7, dtype=dtype)
+        assert_exact(matmul(x, weight, bias, transpose_b=True), x.double() @ weight.double().T + bias, dtype)
+        assert_exact(matmul(dy, x[0], transpose_a=True), dy.double().T @ x[0].double(), dtype)
+    assert sizes == {7, 9, 65, 68, 71, 74, 80, 96, 112, 128}
 
 
 def test_a_prepared_product_notices_torchs_switches(force):

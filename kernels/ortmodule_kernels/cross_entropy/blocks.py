@@ -37,14 +37,14 @@ def statistics_and_shares(block: Block, peak: Tensor, options: Options, dtype: t
 
 
 def gradient(
-    block: Block, factors: list[Tensor], options: Options, dtype: torch.dtype, through_cap: bool
+    block: Block, factors: list[Tensor], options: Options, dtype: torch.dtype, through_cap: bool, with_sums: bool
 ) -> list[Tensor]:
-    """`for_softmax * exp(z - peak) - for_label * (class is label) - for_all * weights`, and its column sums.
+    """`for_softmax * exp(z - peak) - for_label * (class is label) - for_all * weights`, and perhaps its column sums.
 
     `factors` are `peak`, `for_softmax`, `for_label` and `for_all`. With `through_cap` it is the gradient of the
     projection's own result, before that was scaled and capped.
     """
-    return block.run(gradient_group(*block.dtypes(), options, dtype, through_cap), *factors)
+    return block.run(gradient_group(*block.dtypes(), options, dtype, through_cap, with_sums), *factors)
 
 
 @functools.cache
@@ -67,7 +67,12 @@ def statistics_group(
 
 @functools.cache
 def gradient_group(
-    dtype: torch.dtype, weights_dtype: torch.dtype | None, options: Options, out_dtype: torch.dtype, through_cap: bool
+    dtype: torch.dtype,
+    weights_dtype: torch.dtype | None,
+    options: Options,
+    out_dtype: torch.dtype,
+    through_cap: bool,
+    with_sums: bool,
 ) -> Group:
     b = Builder()
     z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
@@ -78,7 +83,8 @@ def gradient_group(
         dz = b.apply("sub", dz, for_all if weights is None else b.apply("mul", for_all, weights))
     if through_cap:
         dz = _times(b, _times_slope(b, dz, z, options), options.scale * (options.cap or 1))
-    return b.finish([Output((b.cast(dz, out_dtype),), out_dtype), Output((dz,), _FLOAT, summed=True)], "loss_gradient")
+    sums = [Output((dz,), _FLOAT, summed=True)] if with_sums else []
+    return b.finish([Output((b.cast(dz, out_dtype),), out_dtype), *sums], "loss_gradient")
 
 
 def _inputs(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import buffers
 from . import portable, products
-from .problem import Problem
+from .problem import Problem, growth
 from .products import Gradients
 
 # The logits of a run may take this much. It is about what the backward of a layer needs soon after, for a moment.
@@ -57,9 +57,10 @@ def forward(problem: Problem, wanted: list[bool]) -> tuple[Tensor, Tensor, HeadS
     if not wanted[1] or _by_weight.get(weight.data_ptr(), HeadStart()).is_held:
         return *portable.forward(problem), HeadStart()
     _by_weight[weight.data_ptr()] = start = HeadStart()
-    run = max(RUN_BYTES, RUN_SIZES_OF_X * x.nbytes) // (problem.classes * x.itemsize)
+    run = max(RUN_BYTES * growth(), RUN_SIZES_OF_X * x.nbytes) // (problem.classes * x.itemsize)
     fits = len(problem.rows) * x.itemsize <= weight.shape[1] * weight.itemsize
-    if fits or run < LEAST_RUN or options.reduction == "none" or not needs_no_scale or weight.dtype != torch.float32:
+    can_sum_runs = options.reduction != "none" and needs_no_scale and weight.dtype == torch.float32
+    if fits or not can_sum_runs or run < LEAST_RUN * growth():
         start.dweight = problem.room = buffers.empty(weight.shape, weight.dtype)
         return *portable.forward(problem), start
     loss, statistics, start.gradients = _both_ways_in_runs(problem, wanted, run)

@@ -80,9 +80,9 @@ def gradients(
     for_softmax = (for_label + for_all * _all_weights(problem) if options.smoothing else for_label) / total
     factors = [factor[:, None] for factor in (peak, for_softmax, for_label, for_all)]
     for classes, block in _blocks(problem, labels):
-        dz, column_sums = blocks.gradient(block, factors, options, dtype, through_cap)
+        dz, *sums = blocks.gradient(block, factors, options, dtype, through_cap, with_sums)
         del block
-        yield classes, dz, column_sums if with_sums else None
+        yield classes, dz, sums[0] if with_sums else None
         del dz
 
 

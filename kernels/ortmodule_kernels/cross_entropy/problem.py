@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from .. import rows as row_kernels
@@ -16,6 +17,11 @@ GPU_BLOCK_ELEMENTS = 1 << 27
 MOST_GPU_BLOCKS = 8
 
 
+def growth() -> int:
+    """Of blocks on a CPU, so that each of many threads has more to do than to wait for the others."""
+    return min(max(torch.get_num_threads() // 8, 1), 4)
+
+
 class Problem:
     def __init__(self, operands: Operands, options: Options, rows: Tensor, step: int | None = None) -> None:
         self.operands, self.options, self.rows = operands, options, rows
@@ -27,7 +33,7 @@ class Problem:
     def _classes_in_a_block(self) -> int:
         rows = max(len(self.rows), 1)
         if self.rows.is_cpu:
-            return max(1, CPU_BLOCK_ELEMENTS // (rows * LEAST_CLASSES)) * LEAST_CLASSES
+            return max(1, CPU_BLOCK_ELEMENTS * growth() // (rows * LEAST_CLASSES)) * LEAST_CLASSES
         count = min(-(-rows * self.classes // GPU_BLOCK_ELEMENTS), MOST_GPU_BLOCKS)
         return -(-self.classes // (count * 256)) * 256
 

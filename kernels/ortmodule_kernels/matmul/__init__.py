@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import choice
-from . import gpu, native
+from . import libraries, native
 from .problem import Problem
 
 __all__ = ["matmul", "prepare"]
@@ -43,7 +43,8 @@ def prepare(
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """`matmul` for one place in a program, on one device. With `in_place` the bias receives the result.
 
-    A call like the last one goes straight to its kernel, which halves the cost of a tiny product.
+    A call like the last one goes straight to its kernel, which halves the cost of a tiny product. When the sizes
+    change, only the first place that meets them chooses again.
     """
     last: tuple[Any, Any, Any] = None, None, None
 
@@ -51,13 +52,19 @@ def prepare(
         nonlocal last
         out = bias if in_place else None
         addend = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
-        signature = a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, addend, choice.circumstances()
+        circumstances = choice.circumstances()
+        signature = a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, addend, circumstances
         known, problem, run = last
         if signature == known:
             return run(problem, a, b, bias, out)
         problem = _describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype)
-        result = product(problem, a, b, bias, out)
-        last = signature, problem, product.shortcut(problem, a, b, bias, out)
+        chosen_under, run = problem.shortcut
+        if chosen_under == circumstances:
+            result = run(problem, a, b, bias, out)
+        else:
+            result = product(problem, a, b, bias, out)
+            _, run = problem.shortcut = circumstances, product.shortcut(problem, a, b, bias, out)
+        last = signature, problem, run
         return result
 
     return matmul
@@ -71,43 +78,6 @@ def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *op
         *(_ABSENT if bias is None else (bias.shape, bias.stride(), bias.dtype)),
         *(_ABSENT if out is None else (out.shape, out.stride(), out.dtype)),
     )
-
-
-def _factors(problem: Problem, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    a, b = (x if x.dtype == problem.dtype else x.to(problem.dtype) for x in (a, b))
-    return a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
-
-
-def _is_linear_bias(problem: Problem, bias: Tensor | None) -> bool:
-    """Whether a library's linear layer can add it."""
-    return (
-        bias is not None
-        and len(problem.b.shape) == 2
-        and bias.shape == problem.b.shape[1:]
-        and problem.out_dtype == problem.dtype
-    )
-
-
-def _finish(problem: Problem, result: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    if result.dtype != problem.out_dtype:
-        result = result.to(problem.out_dtype)
-    if bias is not None:
-        result += bias
-    return result.contiguous() if out is None else out.copy_(result)
-
-
-def _aten(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    a, b = _factors(problem, a, b)
-    if gpu.accepts(problem) and (result := gpu.run(problem, a, b, bias, out)) is not None:
-        return result
-    if bias is not None and _is_linear_bias(problem, bias):
-        return _finish(problem, torch.nn.functional.linear(a, b.T, bias.to(a.dtype)), None, out)
-    return _finish(problem, torch.matmul(a, b), bias, out)
-
-
-def _exact(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    a, b = _factors(problem, a, b)
-    return a.double() @ b.double() + (0 if bias is None else bias)
 
 
 def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -127,22 +97,7 @@ def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...],
 
 
 product = choice.Choice(
-    "matmul", _aten, lambda problem, *tensors: problem.size_class, _sample, exact=_exact, may_draw=False
+    "matmul", libraries.aten, lambda problem, *_: problem.size_class, _sample, exact=libraries.exact, may_draw=False
 )
 product.candidate("cpp", native.refusal)(native.run)
-
-
-def _onednn_refusal(problem: Problem, *tensors: Tensor | None) -> str | None:
-    if problem.dtype != torch.float32 or len(problem.b.shape) != 2:
-        return "not float32 by one matrix"  # for 16-bit types ATen calls oneDNN itself
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return "oneDNN is off"
-    return problem.refusal
-
-
-@product.candidate("onednn", _onednn_refusal)
-def _onednn(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    a, b = _factors(problem, a, b)
-    weight = b.T if b.is_contiguous() else b.T.contiguous()  # other strides take a very slow path
-    fused, left = (bias.contiguous(), None) if bias is not None and _is_linear_bias(problem, bias) else (None, bias)
-    return _finish(problem, torch.ops.mkldnn._linear_pointwise(a, weight, fused, "none", [], ""), left, out)
+product.candidate("onednn", libraries.onednn_refusal)(libraries.onednn)
