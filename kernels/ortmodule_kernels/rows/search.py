@@ -25,8 +25,6 @@ def reach(
 ) -> Tensor:
     """[B, M, 2]: for each query, the first key that may have weight in any head, and the one after the last."""
     batch, queries, keys = sizes
-    if not keys or not queries or not batch:
-        return torch.zeros(batch, queries, 2, dtype=torch.int64, device=device)
     seen = clear = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device) if keep is None else _four_axes(keep)
     if bias is not None:
         bias = _four_axes(bias.detach())
@@ -71,7 +69,7 @@ def find(
     grids: Sequence[Sequence[int]], reads: Sequence[tuple[int, Tensor]], links: Sequence[Link], device: torch.device
 ) -> list[Rows]:
     """`reads` pairs the index of a grid with numbers of its rows, among which -1 stands for none."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         return [_every_row(batch, length, device) for batch, length in grids]
     given = [*(numbers for _, numbers in reads), *(link.reach for link in links)]
     on_host = torch.cat([x.flatten() for x in given]).cpu()  # on a GPU, the host waits here
@@ -90,29 +88,32 @@ def find(
 
 def _close(is_read: list[np.ndarray], links: Sequence[Link], reaches: list[np.ndarray]) -> list[np.ndarray]:
     """The smallest spans that hold what is read, and every key that a query in them reaches."""
-    inside = [np.maximum.accumulate(x, 1) & np.maximum.accumulate(x[:, ::-1], 1)[:, ::-1] for x in is_read]
-    count = -1
+    inside, count = list(map(_spanning, is_read)), -1
     while count < (count := sum(map(np.count_nonzero, inside))):
         for (queries, keys, _), bounds in zip(links, reaches):
-            (first, end), marks = bounds.transpose(2, 0, 1), inside[keys]
+            (first, end), column = bounds.transpose(2, 0, 1), np.arange(inside[keys].shape[1])
             asks = (first < end) & (queries < 0 or inside[queries])
-            column = np.arange(marks.shape[1])
-            after = np.maximum.accumulate(marks, 1) | (column >= first.min(1, where=asks, initial=len(column))[:, None])
-            before = np.maximum.accumulate(marks[:, ::-1], 1)[:, ::-1] | (
-                column < end.max(1, where=asks, initial=0)[:, None]
-            )
-            inside[keys] = after & before
+            first = first.min(1, where=asks, initial=len(column), keepdims=True)
+            end = end.max(1, where=asks, initial=0, keepdims=True)
+            inside[keys] = _spanning(inside[keys] | ((first <= column) & (column < end)))
     return inside
 
 
+def _spanning(marks: np.ndarray) -> np.ndarray:
+    return _rounded(np.maximum.accumulate(marks, 1) & np.maximum.accumulate(marks[:, ::-1], 1)[:, ::-1])
+
+
+def _rounded(marks: np.ndarray) -> np.ndarray:
+    return marks | (np.count_nonzero(marks) > MOST_ROWS * marks.size)
+
+
 def _rows(is_read: np.ndarray, inside: np.ndarray) -> list[np.ndarray]:
-    is_read, inside = (x | (np.count_nonzero(x) > MOST_ROWS * x.size) for x in (is_read, inside))
-    counts = inside.sum(1)
-    table = np.stack([counts.cumsum() - counts, inside.argmax(1) if inside.size else counts, counts], 1)
+    is_read, counts = _rounded(is_read), inside.sum(1)
+    table = np.stack([counts.cumsum() - counts, inside.argmax(1), counts], 1)
     return [np.flatnonzero(inside), table, np.flatnonzero(is_read), np.flatnonzero(is_read[inside])]
 
 
 def _every_row(batch: int, length: int, device: torch.device) -> Rows:
-    """While a CUDA graph is recorded, the host may neither wait nor send."""
+    """For meta tensors, and while a CUDA graph is recorded: the host can then neither read nor send."""
     rows, offsets = torch.arange(batch * length, device=device), torch.arange(batch, device=device) * length
     return Rows(rows, torch.stack([offsets, offsets * 0, torch.full_like(offsets, length)], 1), rows, rows)

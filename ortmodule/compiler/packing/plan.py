@@ -129,7 +129,7 @@ class _Planner:
         return self._plan
 
     def _row_wise(self, node: ir.Node) -> Step | None:
-        if not (demand := self._demand(node)):
+        if effect_of(node) or not (demand := self._demand(node)):
             return None
         level, layout, reads = demand
         if (operands := operands_of(node, layout)) is None:

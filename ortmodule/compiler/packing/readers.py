@@ -102,12 +102,10 @@ class Readers:
             return self._onwards(result, numbers)
         if kind == "Reshape" and shape_of(result)[-1:] == shape_of(x)[-1:]:
             return self._onwards(result, lambda g: g.reshape(numbers(g), _one_wide(result)))
-        if not self._heeds_padding:
+        if not self._heeds_padding or not _picks_rows(node):
             return None
         if kind == "GatherElements":
             return [lambda g: _again(g, node, g.expand(numbers(g), shape_of(x)), shape_of(result))]
-        if not _picks_rows(node):
-            return None
 
         def picked(g: Builder) -> ir.Value:
             return _again(g, node, numbers(g), _one_wide(result))
@@ -153,7 +151,7 @@ def _picks_rows(node: ir.Node) -> bool:
     kind, last = operator_of(node), rank_of(inputs_of(node)[0]) - 1
     if kind == "Slice":
         return bool(axes := axes_of(node)) and last not in axes
-    if kind == "Gather":
+    if kind in ("Gather", "GatherElements"):
         return node.attributes.get_int("axis", 0) % (last + 1) != last
     if aten_name(node) == "index":
         return len(node.inputs) - 1 <= last and all(index.dtype == INT64 for index in inputs_of(node)[1:])
