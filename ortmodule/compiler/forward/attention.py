@@ -7,8 +7,8 @@ from graph_transformers import apply_rules, builtin_rules
 from graph_transformers.facts import facts
 from ortmodule.compiler.driver import Events
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import device_of, operator_of
-from ortmodule.operators.attention import ATTENTION, INPUTS
+from ortmodule.graph.values import device_of, operator_of, set_inputs
+from ortmodule.operators.attention import ATTENTION
 from ortmodule.operators.random import new_seed
 from ortmodule.settings import Settings
 from ortmodule_kernels.attention import needs_host_seed
@@ -30,11 +30,10 @@ def fuse_attention(graph: ir.Graph, settings: Settings) -> Events:
             g = Builder(graph, before=node)
             is_random = node.attributes.get_float("dropout", 0.0) > 0
             facts(node).effect = None  # the seed has it now
-            node.resize_inputs(len(INPUTS))
             device = device_of(node.outputs[0])
             if is_random and needs_host_seed(torch.device(device), use_flash, use_efficient):
                 device = "cpu"
-            node.replace_input_with(len(INPUTS) - 1, new_seed(g, device) if is_random else None)
+            set_inputs(node, [*[*node.inputs, None, None][:5], new_seed(g, device) if is_random else None])
             for name, choice in (("use_efficient", use_efficient), ("use_flash", use_flash)):
                 if choice is not None:
                     node.attributes.add(ir.AttrInt64(name, choice))

@@ -1,6 +1,7 @@
 """Packed rows give eager's results for any mask, and are used just where the graph proves that they may be."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -244,16 +245,18 @@ def test_second_derivatives():
     assert_packed(report_of(Net("added"), lambda: batches(3), step, (1e-3, 1e-3)))
 
 
-def test_dropout_repeats_without_gradients():
+def test_dropout_repeats_without_gradients(monkeypatch):
     """Losses that cache gradients run each batch twice from one seed."""
-    net, batch = ORTModule(Net(dropout=0.5)), next(batches())
+    monkeypatch.setitem(ATTENTIONS, "dropping", functools.partial(F.scaled_dot_product_attention, dropout_p=0.5))
+    net, batch = ORTModule(Net("dropping", dropout=0.5)), next(batches())
     torch.manual_seed(0)
     with torch.no_grad():
         first = net(*batch)
     torch.manual_seed(0)
     torch.testing.assert_close(net(*batch), first)
-    assert not torch.allclose(net(*batch), first)
     assert explain(net).rewrites.count("packed_rows") == 2
+    assert all(node.input[5] for node in explain(net).graphs[0].graph.node if node.op_type == "Attention")
+    assert not torch.allclose(net(*batch), first)
 
 
 @pytest.mark.parametrize("name", sweeping(["compute", "embedding_sparse", "label_sparse"], ["embedding_sparse"]))
