@@ -59,7 +59,7 @@ LEVELS = [
     ["legacy", "__main__"],
 ]
 COMPILER_LEVELS = [
-    ["driver", "markers"],
+    ["driver", "markers", "windows"],
     ["fusion"],
     ["forward", "packing", "training", "ranges", "precompile"],
     ["pipeline"],

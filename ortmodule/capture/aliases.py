@@ -87,13 +87,17 @@ def _scatter(recorder: Recorder, view: View, parent: ir.Value, new: ir.Value) ->
     g, whole = recorder.g, type_of(parent)
     if new.dtype != whole.dtype:
         raise NotImplementedError(f"a write through {internals.name_of(view.op)[0]}, which changes the dtype")
-    if view.op in RESHAPES:
+    if view.op in RESHAPES or (view.op is aten.slice.Tensor and shape_of(new) == whole.shape):
         return recorder.derived(g.reshape(new, whole.shape), [new])
     if view.op in (aten.t.default, aten.transpose.int):  # each undoes itself
         return _take(recorder, view, new, [whole])
     if view.op is aten.permute.default:
         axes = [axis % len(whole.shape) for axis in view.arguments[0]]
         return recorder.record(view.op, [new, [axes.index(axis) for axis in range(len(axes))]], [whole])[0]
+    if view.op is aten.select.int and isinstance(index := view.arguments[1], int) and index >= 0:
+        axis = view.arguments[0] % len(whole.shape)  # as a slice, so that passes know one kind of write
+        row = recorder.derived(g.reshape(new, (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])), [new])
+        return recorder.record(aten.slice_scatter.default, [parent, row, axis, index, index + 1, 1], [whole])[0]
     if view.op in _SCATTERS:
         return recorder.record(_SCATTERS[view.op], [parent, new, *view.arguments], [whole])[0]
     # Any other view says where its elements lie when it is applied to their numbers.

@@ -10,6 +10,7 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
+from ortmodule.compiler.forward.loops import roll_loops
 from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
 from ortmodule.compiler.forward.user_rules import apply_user_rules
@@ -22,12 +23,12 @@ from ortmodule.compiler.precompile import start_compiling
 from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
 from ortmodule.compiler.ranges.weights import gather_casts, merge_sibling_products
-from ortmodule.compiler.ranges.windows import bypass_writes
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
 from ortmodule.compiler.training.differentiate import differentiate
 from ortmodule.compiler.training.recompute import choose_saved_values
 from ortmodule.compiler.training.stages import split_backward
 from ortmodule.compiler.training.zero_rows import mark_zero_rows
+from ortmodule.compiler.windows import bypass_writes
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.compiled import Boundary, Compiled
 from ortmodule.graph.sizes import estimating_for
@@ -69,6 +70,7 @@ FORWARD: list[Pass | str] = [
     _drop_views,
     apply_user_rules,
     fuse_attention,
+    roll_loops,
     start_compiling,
     hoist_slices,
     rules("forward/rules"),

@@ -23,5 +23,6 @@ from ortmodule.operators import (  # noqa: F401
     random,
     reduction,
     rows,
+    scan,
     views,
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.associative_scan import associative_scan
 
 from graph_transformers import builtin_rules
 from mixtures import grouped_mm
@@ -173,6 +174,15 @@ def experts(m, x):
     return (grouped_mm(grouped_mm(x * m.gain, m.up, ends), m.down.mT, ends),)
 
 
+def scans(m, x):
+    states = [m.gain]
+    for step in x.unbind(1):
+        states.append(step.tanh() * states[-1] + step * m.gain)
+    pairs = x.tanh() * m.gain, x * m.gain
+    products = associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), pairs, 1, True, "generic")
+    return torch.stack(states[1:]), *products
+
+
 def convolutions():
     first = nn.Conv2d(4, 6, (3, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2), groups=2)
     second, last = nn.Conv2d(6, 2, 2, padding=2), nn.Conv1d(2, 3, 3, stride=4)
@@ -192,6 +202,7 @@ CASES = {
     "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient"),
     "norms": (lambda: Net(norms, gain=(4, 3), weight=(4, 3), bias=(4, 3)), (4, 3), "LayerNormalizationGrad"),
     "experts": (lambda: Net(experts, gain=(4,), up=(3, 4, 8), down=(3, 4, 8)), (4,), "GroupedProduct GroupedOuter"),
+    "scans": (lambda: Net(scans, gain=(3,)), (9, 3), "LinearScan LinearScanGrad"),
     "messages": (lambda: Net(messages, gain=(2, 3), weight=(9, 2, 1), edges=(9, 2, 3)), (2, 3), "Propagate EdgeDots"),
 }
 

@@ -7,6 +7,7 @@ concern Python itself are in python_corrections.py.
 import collections
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ import torch
 
 from ortmodule.private import autocast, dtensor
 from ortmodule.private.dynamo.handlers import is_handled, note_context
+from ortmodule.private.dynamo.scans import as_affine_scan
 from ortmodule.private.fakes import lstm_layer
 from ortmodule.private.names import optional, private
 
@@ -256,9 +258,11 @@ def _write_product(original: Any, function: Any, tx: Any, args: Any, kwargs: Any
 
 @corrects("scans", "variables.UserFunctionVariable.call_function")
 def _scan(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """The pointwise mode is an operator that only Inductor can compile. The generic mode is made of plain ones."""
+    """Where ours does not fit, the generic mode is plain operators. Only Inductor can compile the pointwise one."""
     code = function.get_code()
     if code.co_name == "associative_scan" and code.co_filename == _SCANS:
+        if found := as_affine_scan(tx, inspect.signature(function.fn).bind(*args, **kwargs).arguments):
+            return found
         args, kwargs = args[:4], {**kwargs, "combine_mode": variables.ConstantVariable.create("generic")}
     return original(function, tx, args, kwargs)
 

@@ -315,9 +315,13 @@ def cuda_autocast(captured: Captured) -> bool:
 
 
 def scans(captured: Captured) -> bool:
-    run = captured(lambda x: _associative_scan(torch.mul, x, 0, combine_mode="pointwise"))
-    run.trace_only(_ones())
-    return "mul" in run.operators and "associative_scan" not in run.operators and not run.causes
+    def both(x: Tensor) -> Any:
+        maps = _associative_scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (x, x), 0)
+        return maps, _associative_scan(torch.sub, x, 0, combine_mode="pointwise")
+
+    (run := captured(both)).trace_only(_ones())
+    is_opened = "sub" in run.operators and "associative_scan" not in run.operators
+    return is_opened and "affine_scan.default" in run.operators and not run.causes
 
 
 def fewer_guards(captured: Captured) -> bool:

@@ -1,0 +1,132 @@
+"""Loops over time, and associative scans, are computed for all steps at once."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._higher_order_ops.associative_scan import associative_scan
+
+from ortmodule import explain
+from parity import assert_parity, probe_loss, randn, train_step
+
+STEPS, sweep = 10, pytest.mark.sweep
+
+
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.gates, self.cell = function, nn.Linear(4, 8), nn.GRUCell(4, 4)
+        self.decay, self.start = nn.Parameter(torch.rand(4, 3)), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def state_space(m, x):
+    state, ys = x.new_zeros(len(x), 4, 3), []
+    for t in range(x.shape[1]):
+        state = (-m.decay * x[:, t, :, None].square()).exp() * state + x[:, t, :, None] * x[:, t, None, :3]
+        ys.append((state @ x[:, t, 1:, None])[:, :, 0])
+    return torch.stack(ys, -1), state
+
+
+def gated_backwards(m, x):
+    state, ys = m.start, []
+    for step in reversed(x.unbind(1)):
+        gate, new = m.gates(step).chunk(2, 1)
+        state = (1 - gate.sigmoid()) * state + gate.sigmoid() * new
+        ys.append(state.softmax(1).sum(0, keepdim=True) * state)
+    return torch.cat(ys[::-1]), torch.stack(ys)
+
+
+def written_into_a_buffer(m, x):
+    out, state = torch.zeros_like(x), x[:, 0]
+    out[:, 0] = state
+    for t in range(1, x.shape[1]):
+        state = x[:, t] - x[:, t - 1] + state * m.start.sigmoid()
+        out[:, t] = state
+    return out, out[:, 3] * m.start
+
+
+def not_linear(m, x):
+    state, ys, words = x.new_zeros(len(x), 4), [], x.argmax(2)
+    for t in range(x.shape[1]):
+        ys.append(state := m.cell(F.embedding(words[:, t], m.gates.weight) + x[:, t], state))
+    return torch.stack(ys, 1), state
+
+
+def every_state_is_a_result(m, x):
+    states = [m.start]
+    for t in range(x.shape[1]):
+        states.append(x[:, t].sigmoid() * states[-1] + x[:, t])
+    return states[1:]
+
+
+def steps_with_hooks(net):
+    for rows in (3, 2):
+        net.zero_grad()
+        results = net(x := randn(rows, STEPS, 4).requires_grad_())
+        for y in results:
+            y.retain_grad()
+        probe_loss(results).backward()
+        yield results, x.grad, [(y.grad, y.stride()) for y in results]
+
+
+@pytest.mark.parametrize(
+    ("function", "scans"),
+    [
+        (state_space, 1),
+        (gated_backwards, 1),
+        (written_into_a_buffer, 1),
+        pytest.param(not_linear, 0, marks=sweep),
+        pytest.param(every_state_is_a_result, 0, marks=sweep),
+    ],
+)
+def test_a_loop_is_rolled_up(wrap, function, scans):
+    report = explain(assert_parity(wrap, Model(function), steps_with_hooks))
+    assert report.rewrites.count("linear_scan") == scans and "rolled_line" in report.rewrites
+    operators = [node.op_type for node in report.graphs[0].graph.node]
+    assert operators.count("SliceGrad") < STEPS and (not scans or operators.count("Mul") < 3 * STEPS)
+
+
+@sweep
+def test_a_second_derivative(wrap):
+    def run(net):
+        x = randn(2, STEPS, 4).requires_grad_()
+        (slope,) = torch.autograd.grad(probe_loss(net(x)), x, create_graph=True)
+        slope.square().sum().backward()
+        yield slope, x.grad
+
+    assert_parity(wrap, Model(gated_backwards), run, atol=1e-4)
+
+
+def affine(left, right):
+    return left[0] * right[0], right[0] * left[1] + right[1]
+
+
+def affine_swapped(left, right):
+    return torch.addcmul(right[0], left[0], right[1]), right[1] * left[1]
+
+
+def with_the_earlier_gate(left, right):
+    return left[0] * right[0], left[0] * right[1] + left[1]
+
+
+@pytest.mark.parametrize(
+    ("combine", "reverse", "is_ours"),
+    [
+        (affine, False, True),
+        pytest.param(affine_swapped, True, True, marks=sweep),
+        pytest.param(with_the_earlier_gate, False, False, marks=sweep),
+    ],
+)
+def test_an_associative_scan(wrap, combine, reverse, is_ours):
+    def function(m, x):
+        return associative_scan(combine, m.gates(x).tanh().chunk(2, 2), 1, reverse=reverse, combine_mode="generic")
+
+    def run(net):
+        for length in (5, 8, 3) if is_ours else (3,):
+            yield train_step(net, randn(2, length, 4))
+
+    (graph,) = explain(assert_parity(wrap, Model(function), run)).graphs
+    assert ("LinearScan" in [node.op_type for node in graph.graph.node]) == is_ours
