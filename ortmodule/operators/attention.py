@@ -146,7 +146,7 @@ def _bind_gradient(node: ir.Node) -> Call:
         _, recording = Recording.run(call, inputs, wanted, detach=not torch.is_grad_enabled())
         return recording.gradients([dy])
 
-    return Call(differentiable_attention_grad, [Wants.TENSOR] * 3 + INPUTS)
+    return Call(differentiable_attention_grad, [Wants.TENSOR] * 3 + INPUTS[: len(node.inputs) - 3])
 
 
 @binder(f"{ATTENTION}Grad", fast=True)
@@ -158,4 +158,4 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         given = dy, q, k, v, bias, keep, out, stats, seed, options, count == 4
         return attention.backward(*given, **_spans(inputs))[:count]
 
-    return Call(fused_attention_grad, [Wants.TENSOR] * 3 + INPUTS)
+    return Call(fused_attention_grad, [Wants.TENSOR] * 3 + INPUTS[: len(node.inputs) - 3])
