@@ -22,13 +22,14 @@ from ortmodule.compiler.packing.rewrite import pack_rows
 from ortmodule.compiler.precompile import start_compiling
 from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
+from ortmodule.compiler.ranges.joins import stack_attention_gradients
 from ortmodule.compiler.ranges.weights import gather_casts, merge_sibling_products
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
 from ortmodule.compiler.training.differentiate import differentiate
 from ortmodule.compiler.training.recompute import choose_saved_values
 from ortmodule.compiler.training.stages import split_backward
 from ortmodule.compiler.training.zero_rows import mark_zero_rows
-from ortmodule.compiler.windows import bypass_writes
+from ortmodule.compiler.windows import bypass_writes, join_slice_gradients
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.graph.compiled import Boundary, Compiled
 from ortmodule.graph.sizes import estimating_for
@@ -110,6 +111,8 @@ RANGE: list[Pass | str] = [
     always(clean_up),
     _mark_contested,
     bypass_writes,
+    join_slice_gradients,
+    stack_attention_gradients,
     fold_neighbours,
     fuse,
     merge_sibling_products,

@@ -1,4 +1,4 @@
-"""A loop over chunks writes each into a slice of a buffer. In a graph, every such write would copy the whole buffer."""
+"""In a graph, each write into a slice would copy the whole buffer, and each slice's gradient fill one with zeros."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from graph_transformers.facts import facts
 from graph_transformers.inference import constant_of
 from graph_transformers.passes import remove_dead_nodes
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import Dim, inputs_of, operator_of, rank_of, shape_of
+from ortmodule.graph.values import Dim, inputs_of, is_private, operator_of, rank_of, shape_of
 from ortmodule.operators.aten import aten_name
 from ortmodule.settings import Settings
 
@@ -47,6 +47,45 @@ def bypass_writes(graph: ir.Graph, _: Settings) -> None:
             joined = Builder(graph, before=node).Concat(*parts, axis=write.window.axis, like=whole)
             whole.replace_all_uses_with(joined, replace_graph_outputs=True)
     remove_dead_nodes(graph)
+
+
+def join_slice_gradients(graph: ir.Graph, _: Settings) -> None:
+    """The gradients of slices that tile a tensor are concatenated, and not each padded with zeros and added."""
+    changed = False
+    for node in reversed(graph):
+        if operator_of(node) == "Sum" and (tiling := _tiling(whole := node.outputs[0])):
+            axis, parts = tiling
+            joined = Builder.beside(node).Concat(*parts, axis=axis, like=whole)
+            whole.replace_all_uses_with(joined, replace_graph_outputs=True)
+            changed = True
+    if changed:
+        remove_dead_nodes(graph)
+
+
+def _tiling(whole: ir.Value) -> tuple[int, list[ir.Value]] | None:
+    if is_private(whole) and operator_of(whole.consumers()[0]) == "Sum":  # only the last sum has all the terms
+        return None
+    terms, parts = [whole], list[tuple[_Window, ir.Value]]()
+    while terms:
+        node = (term := terms.pop()).producer()
+        if node is None or facts(node).contested or shape_of(term) != shape_of(whole):
+            return None
+        if operator_of(node) == "Sum" and (term is whole or is_private(term)):
+            terms += inputs_of(node)
+        elif operator_of(node) == "ortmodule::SliceGrad" and len(inputs := inputs_of(node)) == 6:
+            part, _, start, _, axes, step = inputs
+            if not (window := _window(part, axes, start, step)):
+                return None
+            parts.append((window, part))
+        else:
+            return None
+    parts.sort(key=lambda each: each[0].start)
+    axis, end = parts[0][0].axis, 0
+    for window, _ in parts:
+        if window[:2] != (axis, end) or not isinstance(window.length, int):
+            return None
+        end += window.length
+    return (axis, [part for _, part in parts]) if end == shape_of(whole)[axis] else None
 
 
 def _read(node: ir.Node, window: _Window) -> None:

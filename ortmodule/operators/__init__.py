@@ -24,5 +24,6 @@ from ortmodule.operators import (  # noqa: F401
     reduction,
     rows,
     scan,
+    shifts,
     views,
 )

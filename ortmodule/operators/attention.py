@@ -31,6 +31,7 @@ from ortmodule_kernels import attention
 # (q, k, v, bias, keep, seed, queries, M, keys, N) -> (out, stats); the attributes are the kernels' Options.
 # With `queries` or `keys`, which are tables of spans, that side is packed from sequences of the length M or N.
 ATTENTION = "ortmodule::Attention"
+STACKED_GRAD = "ortmodule::StackedAttentionGrad"  # as AttentionGrad, with dq, dk and dv along a new first axis
 INPUTS = [Wants.TENSOR] * 5 + [Wants.EITHER] + [Wants.TENSOR, Wants.PYTHON] * 2
 
 
@@ -42,7 +43,7 @@ def _flops(inputs: tuple[Any, ...], products_by_q: int, products_by_v: int) -> i
 
 
 traits(ATTENTION, flops=lambda node, y, *inputs: _flops(inputs, 1, 1))
-traits(f"{ATTENTION}Grad", flops=lambda node, dq, dy, y, stats, *inputs: _flops(inputs, 3, 2))
+traits(f"{ATTENTION}Grad", STACKED_GRAD, flops=lambda node, dq, dy, y, stats, *inputs: _flops(inputs, 3, 2))
 
 
 @translation(aten.scaled_dot_product_attention.default)
@@ -159,3 +160,17 @@ def _bind_fast_gradient(node: ir.Node) -> Call:
         return attention.backward(*given, **_spans(inputs))[:count]
 
     return Call(fused_attention_grad, [Wants.TENSOR] * 3 + INPUTS[: len(node.inputs) - 3])
+
+
+@binder(STACKED_GRAD)
+def _bind_stacked_gradient(node: ir.Node) -> Call:
+    options, has_dbias = options_of(node), len(node.outputs) == 2
+
+    def stacked_attention_grad(dy: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> Any:
+        q, k, v, bias, keep, seed = _operands(inputs)
+        given = dy, q, k, v, bias, keep, out, stats, seed, options, has_dbias
+        stack = attention.empty_stack(q, k)
+        *_, dbias = attention.backward(*given, **_spans(inputs), stack=stack)
+        return (stack, dbias) if has_dbias else stack
+
+    return Call(stacked_attention_grad, [Wants.TENSOR] * 3 + INPUTS[: len(node.inputs) - 3])

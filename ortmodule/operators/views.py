@@ -1,5 +1,7 @@
 """Operators that rearrange, copy or fill a tensor without computing on it."""
 
+import itertools
+import operator
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +14,7 @@ from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, inputs_of, rank_of
 from ortmodule.operators.autograd import gradient_by_rerunning
 from ortmodule.operators.elementwise import convert, zeros
 from ortmodule.operators.table import aten, gradient, kernel, no_gradient, traits, traits_of, translation
+from ortmodule_kernels import buffers
 
 END = 2**63 - 1
 
@@ -100,6 +103,8 @@ def _stack(g: Builder, out: Type, parts: list[ir.Value], axis: int) -> ir.Value 
 
 @translation(aten.constant_pad_nd.default)
 def _pad(g: Builder, out: Type, x: ir.Value, pads: list[Any], fill: Any) -> ir.Value:
+    if not any(isinstance(size, ir.Value) or size for size in pads):
+        return _clone(g, out, x, torch.contiguous_format)
     pads = pads + [0] * (2 * rank_of(x) - len(pads))
     return g.Pad(x, pads[-2::-2] + pads[::-2], g.cast(fill, out.dtype), like=out)
 
@@ -199,6 +204,7 @@ def _arange(g: Builder, out: Type, *arguments: Any) -> ir.Value | None:
 traits(
     "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", view=True, importable=True
 )
+traits("ortmodule::ReshapeEach", "ortmodule::ConcatStack", view=True)
 traits("Concat", "Trilu", importable=True)
 traits("ortmodule::Assign", marker=1)
 
@@ -211,6 +217,29 @@ def identity(x: Tensor) -> Tensor:
 @kernel("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     return x.reshape(shape if allowzero else [size or x.shape[axis] for axis, size in enumerate(shape)])
+
+
+@kernel("Reshape", fast=True)
+def reshape_pooled(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
+    """A large copy goes to the arena. In new memory its page faults would cost more than the copying."""
+    if not allowzero:
+        return reshape(x, shape)
+    if x.is_contiguous() or not x.is_cpu or x.nbytes < buffers.MIN_BYTES or -1 in shape or _can_view(x, shape):
+        return x.reshape(shape)
+    y = buffers.empty(shape, x.dtype)
+    y.view(x.shape).copy_(x)
+    return y
+
+
+def _can_view(x: Tensor, shape: list[int]) -> bool:
+    """Whether an axis of `shape` ends wherever the elements of `x` stop being evenly spaced."""
+    ends, count, next_stride = set(itertools.accumulate(reversed(shape), operator.mul, initial=1)), 1, 0
+    for size, stride in zip(reversed(x.shape), reversed(x.stride())):
+        if size > 1:
+            if stride != next_stride and count not in ends:
+                return False
+            count, next_stride = count * size, stride * size
+    return True
 
 
 @kernel("Squeeze")
@@ -269,6 +298,17 @@ def split(x: Tensor, split: list[int] | None = None, *, outputs: int, axis: int 
 @kernel("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
     return torch.cat(parts, axis)
+
+
+@kernel("ortmodule::ReshapeEach")
+def reshape_each(stack: Tensor, shape: list[int]) -> Tensor:
+    return stack.reshape(len(stack), *shape)
+
+
+@kernel("ortmodule::ConcatStack")
+def concat_stack(stack: Tensor, *, axis: int) -> Tensor:
+    """`Concat(*stack)`, which copies nothing if they lie that way already."""
+    return stack.movedim(0, axis).flatten(axis, axis + 1)
 
 
 @kernel("Pad")

@@ -74,6 +74,7 @@ def assert_means_eager(saved, model, x, operators="", feeds_gradients=True, **to
 def test_every_operator_has_a_definition():
     of_lowering = "Product RowProduct NonzeroRows FusedGroup FusedBatchNorm FusedBatchNormGrad MultiTensorUnscale"
     of_lowering += " CopyAll AddToAll Casts Recorded"
+    of_lowering += " StackedAttentionGrad ReshapeEach ConcatStack ShiftWindows"
     of_torch = "ATenGrad AutogradGrad"
     ours = {name.removeprefix("ortmodule::") for name in OPERATORS if name.startswith("ortmodule::")}
     defined = {head[1] for rule in builtin_rules("definitions") for head in rule.ends[0].heads}
@@ -154,7 +155,7 @@ def rows(m, x):
     hidden = x * m.gain
     picked = hidden.index_select(1, torch.arange(5).clamp(1, 2))[:, 1::2]
     each = F.cross_entropy(hidden[:, 0], (x[:, 1, 0] > 0).long(), x[0, 0].exp(), reduction="none")
-    custom = torch.mul(*Halve.apply(hidden))
+    custom = torch.mul(*Halve.apply(hidden)).roll((-7, 1, 2), (0, 2, 1))
     return picked.softmax(1), F.gelu(hidden, approximate="tanh").log_softmax(0), each, custom
 
 
@@ -199,7 +200,7 @@ CASES = {
     "heads": (projections, (4,), "ProjectedCrossEntropy ProjectedCrossEntropyGrad Borrow Watch Route"),
     "images": (convolutions, (4, 8, 11), "ConvInputGrad ConvWeightGrad BatchNormalizationGrad MaxPoolGrad"),
     "attention": (lambda: Net(attention, q=(5, 8), k=(5, 8), v=(5, 8), bias=(4, 1, 5)), (4, 5, 8), "AttentionGrad"),
-    "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient"),
+    "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient Roll"),
     "norms": (lambda: Net(norms, gain=(4, 3), weight=(4, 3), bias=(4, 3)), (4, 3), "LayerNormalizationGrad"),
     "experts": (lambda: Net(experts, gain=(4,), up=(3, 4, 8), down=(3, 4, 8)), (4,), "GroupedProduct GroupedOuter"),
     "scans": (lambda: Net(scans, gain=(3,)), (9, 3), "LinearScan LinearScanGrad"),

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from . import dispatch
 from .dispatch import needs_host_seed
-from .problem import Gradients, Options, Problem, Seed
+from .problem import Gradients, Options, Problem, Seed, empty_stack
 from .spans import Spans
 
-__all__ = ["Options", "Seed", "Spans", "backward", "differentiable", "forward", "needs_host_seed"]
+__all__ = ["Options", "Seed", "Spans", "backward", "differentiable", "empty_stack", "forward", "needs_host_seed"]
 
 
 def forward(
@@ -50,11 +50,18 @@ def backward(
     *,
     queries: Spans | None = None,
     keys: Spans | None = None,
+    stack: Tensor | None = None,
 ) -> Gradients:
-    """Returns the gradients of q, k, v and bias, each with its tensor's shape and dtype; the last may be None."""
-    problem = Problem.checked(q, k, v, bias, keep, seed, options, queries, keys)
+    """Returns the gradients of q, k, v and bias, each with its tensor's shape and dtype; the last may be None.
+
+    The first three are written into `stack`, if one from `empty_stack` is given.
+    """
+    parts = None if stack is None else stack.unbind()
+    problem = Problem.checked(q, k, v, bias, keep, seed, options, queries, keys)._replace(gradients=parts)
     problem.check_saved(grad_out, out, stats)
     dq, dk, dv, dbias = dispatch.backward(problem, grad_out, out, stats, bias_needs_grad and bias is not None)
+    if parts is not None:  # which costs nothing where the back end has used them
+        dq, dk, dv = (part if part is x else part.copy_(x) for part, x in zip(parts, (dq, dk, dv)))
     if dbias is not None and bias is not None:
         dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
     return dq, dk, dv, dbias

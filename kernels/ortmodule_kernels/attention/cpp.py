@@ -46,8 +46,8 @@ def backward(problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bia
     splits = _shares(parts * head_tasks, blocks)
     if bias_needs_grad and dbias is None:
         dbias = torch.zeros((splits, batch, heads, 1, keys), dtype=torch.float32, device=q.device)
-    dq = empty_heads(q.shape, q.dtype, q.device)
-    dk, dv = (empty_heads(x.shape, q.dtype, q.device) if splits == 1 else _partial_sums(x, splits) for x in (k, v))
+    dq = problem.empty_gradient(0)
+    dk, dv = map(problem.empty_gradient, (1, 2)) if splits == 1 else (_partial_sums(x, splits) for x in (k, v))
     tensors = [unit_stride(out), unit_stride(stats), unit_stride(grad_out), dq, dk, dv, dbias]
     _launch("backward", problem, tensors, parts, splits)
     if splits > 1:

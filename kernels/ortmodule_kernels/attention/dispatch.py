@@ -178,7 +178,7 @@ def _trial(problem: Problem, bias_needs_grad: bool, step: Step) -> tuple[tuple[P
         keep = keep | _first_keys(keep)
     dropout = min(problem.options.dropout, 0.5)
     options = dataclasses.replace(problem.options, scale=None, nan_rows=False, dropout=dropout)
-    corner = problem._replace(q=q, k=k, v=v, bias=bias, keep=keep, options=options)
+    corner = problem._replace(q=q, k=k, v=v, bias=bias, keep=keep, options=options, gradients=None)
     corner = _packed_whole(corner) if is_packed else corner
     grad_out = noise(corner.q[..., :1].expand(-1, -1, -1, v.shape[3]))
 

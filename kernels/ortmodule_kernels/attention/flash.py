@@ -57,14 +57,16 @@ class Flash:
     def backward(
         self, problem: Problem, grad_out: Tensor, out: Tensor, stats: Tensor, bias_needs_grad: bool
     ) -> Gradients:
-        (q, k, v, bias), (_, tiles) = problem[:4], _alternatives(problem)[self.alternative]
-        dq, dk, dv = (empty_heads(x.shape, q.dtype, q.device) for x in (q, k, v))
+        bias, (_, tiles) = problem.bias, _alternatives(problem)[self.alternative]
+        if any(x.stride(2) > _LARGEST_STRIDE for x in problem.gradients or ()):
+            problem = problem._replace(gradients=None)
+        dq, dk, dv = map(problem.empty_gradient, range(3))
         dbias = stats.new_zeros(bias.shape) if bias_needs_grad and bias is not None else None
         batch, heads, queries, _ = problem.scores_shape
         drowned = stats.new_empty((batch, heads, -(-queries // tiles.block)), dtype=torch.int32)
         shared = _view(grad_out), stats.new_empty((batch, heads, 3, queries)), drowned
         for_queries = _view(stats), _view(out), _view(dq), _view(dbias)
-        with _on(q.device):
+        with _on(stats.device):
             of_queries, of_keys = _find_ranges(problem, tiles, sides=2)
             _launch("backward_queries", problem, tiles, of_queries, *shared, *for_queries)
             _launch("backward_keys", problem, tiles, of_keys, *shared, _view(dk), _view(dv))

@@ -61,6 +61,7 @@ class Problem(NamedTuple):
     has_wide_bias: bool = False  # the caller's has digits that the dtype of q has not
     queries: Spans | None = None
     keys: Spans | None = None
+    gradients: tuple[Tensor, ...] | None = None  # where those of q, k and v are wanted
 
     @classmethod
     def checked(
@@ -101,7 +102,7 @@ class Problem(NamedTuple):
 
     def unpacked(self) -> "Problem":
         q, k, v = unpack(self.q, self.queries), unpack(self.k, self.keys), unpack(self.v, self.keys)
-        return self._replace(q=q, k=k, v=v, queries=None, keys=None)
+        return self._replace(q=q, k=k, v=v, queries=None, keys=None, gradients=None)
 
     def padded_outline(self) -> "Problem":
         """The sizes of `unpacked`, without its values or its cost."""
@@ -109,7 +110,11 @@ class Problem(NamedTuple):
             return self
         sides = (self.q, self.queries), (self.k, self.keys), (self.v, self.keys)
         q, k, v = (x.new_empty(x.shape[3]).expand(_padded_shape(x, spans)) for x, spans in sides)
-        return self._replace(q=q, k=k, v=v, queries=None, keys=None)
+        return self._replace(q=q, k=k, v=v, queries=None, keys=None, gradients=None)
+
+    def empty_gradient(self, operand: int) -> Tensor:
+        x = self[:3][operand]
+        return empty_heads(x.shape, x.dtype, x.device) if self.gradients is None else self.gradients[operand]
 
     def check_saved(self, grad_out: Tensor, out: Tensor, stats: Tensor) -> None:
         q = self.q
@@ -118,6 +123,10 @@ class Problem(NamedTuple):
         for name, x, wanted in ("grad_out", grad_out, like_out), ("out", out, like_out), ("stats", stats, like_stats):
             if (x.shape, x.dtype, x.device) != wanted:
                 raise ValueError(f"attention: {name} must be {wanted}, got {(tuple(x.shape), x.dtype, x.device)}")
+        for gradient, x in zip(self.gradients or (), self[:3]):
+            is_alike = (gradient.shape, gradient.dtype, gradient.device) == (x.shape, x.dtype, x.device)
+            if not is_alike or gradient.stride(-1) != 1:
+                raise ValueError("attention: a stack must come from `empty_stack`, and q, k and v have one shape")
 
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
@@ -224,6 +233,14 @@ def empty_heads(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     """A [B, H, S, D] tensor that lies in memory as [B, S, H, D], so that merging its heads copies nothing."""
     batch, heads, length, size = shape
     return buffers.empty((batch, length, heads, size), dtype, device).transpose(1, 2)
+
+
+def empty_stack(q: Tensor, k: Tensor) -> Tensor:
+    """A [3, B, H, S, D] tensor, laid out like the one that q and k are parts of: their views undo for free."""
+    strides: list[float] = [int(k.storage_offset() - q.storage_offset()) or math.inf, *q.stride()[:3]]
+    order = [*sorted(range(4), key=lambda axis: -abs(strides[axis])), 4]
+    shape = [(3, *q.shape)[axis] for axis in order]
+    return buffers.empty(shape, q.dtype, q.device).permute([order.index(axis) for axis in range(5)])
 
 
 def empty_stats(q: Tensor) -> Tensor:

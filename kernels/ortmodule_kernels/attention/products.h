@@ -142,10 +142,10 @@ SEPARATE void unpack(const Matrix<T> x, const float* sums, int stride, Scale sca
 }
 
 SEPARATE static void add_rows(const Matrix<float> x, const float* terms, i64 stride) {
-  each_vector(x.width, [=](int column, int lanes) INLINE {
-    for (int i = 0; i < x.rows; i++)
+  for (int i = 0; i < x.rows; i++)
+    each_vector(x.width, [=](int column, int lanes) INLINE {
       store(x.row(i) + column, load(x.row(i) + column, lanes) + load(terms + i * stride + column, lanes), lanes);
-  });
+    });
 }
 
 // Pairs of cache lines that will be needed soon. A head's rows lie far apart, and the processor does not foresee them.

@@ -14,6 +14,7 @@ from ortmodule.graph.values import (
     is_zero,
     operator_of,
     rank_of,
+    shape_of,
     source_of,
 )
 from ortmodule.settings import Settings
@@ -42,6 +43,14 @@ def is_gradient(x: ir.Value) -> bool:
 def is_flip(perm: tuple[int, ...]) -> bool:
     """Whether it swaps the last two axes, and no others."""
     return perm == (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2)
+
+
+@predicate
+def moves_rows(rolled: ir.Value, axes: tuple[int, ...], parts: ir.Value, perm: tuple[int, ...], end: ir.Value) -> bool:
+    """Whether a roll along `axes` and a transposition of `parts` leave the last axis alone, on the CPU."""
+    width, *others = (shape_of(x)[-1] if rank_of(x) > 1 else 0 for x in (rolled, parts, end))
+    is_kept = others == [width] * 2 and max(axes) < rank_of(rolled) - 1 and perm[-1] == len(perm) - 1
+    return width != 0 and is_kept and not is_gpu(device_of(rolled)) and device_of(rolled) == "cpu"
 
 
 @predicate
