@@ -15,6 +15,7 @@ from torch import nn
 
 from ortmodule import ORTModule, __version__, verify
 from ortmodule.private.names import CAPTURE, MISSING, NAMES
+from ortmodule.session import census
 from ortmodule.session.health import health
 from ortmodule.session.session import Session
 from ortmodule.settings import TABLE, resolve
@@ -73,10 +74,8 @@ def doctor() -> bool:
 
 
 def report(script: str, arguments: list[str]) -> None:
-    """Runs `script` as Python would. A session outlives its wrapper here, and holds none of its weights."""
-    sessions: list[Session] = []
-    Session.on_creation.append(sessions.append)
-    atexit.register(_explain_each, sessions, script)  # after the script's threads, and after its traceback
+    """Runs `script` as Python would."""
+    atexit.register(_explain_each, census.take(), script)  # after the script's threads, and after its traceback
     sys.argv = [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(script))

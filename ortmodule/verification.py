@@ -18,6 +18,7 @@ from ortmodule.executor.profiling import now
 from ortmodule.fallback import is_ours
 from ortmodule.graph.values import ONNX_DTYPES
 from ortmodule.private import internals
+from ortmodule.session import census
 from ortmodule.session.copying import independent_copy
 from ortmodule.session.entries import in_eager
 from ortmodule.wrapper import ORTModule, reconfigure, session_of, unwrap
@@ -110,6 +111,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     return result()
 
 
+@census.uncounted()
 def _copy_of(subject: Any, **settings: Any) -> tuple[nn.Module, Callable[..., Any]]:
     """A wrapped copy of the model, and what is to be called on it."""
     model = subject.__self__ if inspect.ismethod(subject) else subject

@@ -7,7 +7,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -41,6 +41,7 @@ from ortmodule.reports.diagnostics import MemoryLog, dump_generated_kernels
 from ortmodule.reports.progress import Progress
 from ortmodule.reports.report import Origin, Record, Report
 from ortmodule.reports.saving import save_graph
+from ortmodule.session import census
 from ortmodule.session.aside.referee import refereed
 from ortmodule.session.calls import Call, Current, eager
 from ortmodule.session.health import health, warn_once
@@ -59,8 +60,6 @@ _ACTIVITIES = {  # that begin at a stage
 
 
 class Session:
-    on_creation: ClassVar[list[Callable[["Session"], None]]] = []
-
     def __init__(self, title: str, settings: Settings, module: nn.Module | None = None) -> None:
         self.title, self.settings = title, settings
         self.record = Record(Coverage(self._tell_of_low_share))
@@ -86,8 +85,7 @@ class Session:
                 warn_once()
         if settings.print_memory_stats and self._health.can_capture:
             self._run = functools.partial(MemoryLog(title).watch, self._run)
-        for tell in self.on_creation:
-            tell(self)
+        census.enter(self)
 
     def run(
         self,

@@ -20,6 +20,7 @@ from neighbour import WIDTH
 def train():
     ortmodule.ORTModule(torch.nn.Linear(WIDTH, 2))(torch.randn(3, WIDTH)).sum().backward()
     ortmodule.ORTFunction(torch.sin)
+    assert ortmodule.verify(torch.nn.Linear(WIDTH, 2), torch.randn(3, WIDTH))  # whose copies are not the script's
 
 if __name__ == "__main__":
     print(sys.argv[1:])
