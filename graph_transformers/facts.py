@@ -84,6 +84,7 @@ class NodeFacts(Facts):
     contested = Fact(False)  # the user has a kernel for it, so it stays as it is
     zero_rows = Fact[int | None](None)  # on a product: the operand that is a gradient and may have rows of zeros
     activation = Fact[int | None](None)  # pairs a piecewise linear one with the Where of its gradient
+    smooth = Fact(False)  # on a convolution: nothing with a corner, such as a ReLU, depends on it
     traced_shape = Fact("", str)  # on a dropout and its mask. A rewrite that gives it another shape changes the mask.
     exact = Fact[dict[str, Any] | None](None)  # its float attributes, which a file holds in float32
 

@@ -44,6 +44,11 @@ def columns(x):
     return x * (numbers == labels) + x.masked_fill(numbers < labels, 0)
 
 
+def pixels(x, gain, weight, bias):
+    y = (x.contiguous(memory_format=torch.channels_last) * gain).tanh()
+    return y.mean((2, 3)), y.sum((0, 2, 3)), F.conv2d(x.transpose(1, 2), weight, bias).movedim(1, -1).tanh()
+
+
 def halved_convolution(x, weight):
     with torch.autocast("cpu", torch.bfloat16):
         return F.conv2d((x * 2).round(), weight).float()
@@ -55,7 +60,7 @@ PROGRAMS = {
     "3_simplify.toml": [(grouped_attention, *[HEADS] * 3)],
     "activations.toml": [LAYERS["bias with gelu"], LAYERS["bias with tanh gelu"]],
     "add_rows.toml": [(lambda table: F.embedding(LABELS.abs() % 5, table) @ table.T, (5, 38))],
-    "batch_norm.toml": [(lambda x, w, b: (F.batch_norm(x, None, None, w, b, True) + x).relu(), HEADS, (4,), (4,))],
+    "pixels.toml": [(pixels, HEADS, (4, 1, 1), (5, 5, 1, 1), (5,))],
     "convolutions.toml": [(halved_convolution, HEADS, (3, 4, 3, 3))],
     "products.toml": [(F.linear, (15, 38), (38, 38), ROW)],
     "columns.toml": [(columns, (15, 38))],

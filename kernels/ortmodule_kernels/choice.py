@@ -126,6 +126,24 @@ class Choice:
         """What to call in place of this operator for arguments like these, as long as `circumstances()` stay."""
         return self if _recordings else self.select(*args, **kwargs).run
 
+    def prepare(self) -> Callable[..., Any]:
+        """This operator for one place in a program. A call like the last one goes straight to its kernel."""
+        last: tuple[Any, Any] = None, None
+
+        def run(*args: Any) -> Any:
+            nonlocal last
+            signature = [(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in args]
+            signature.append(circumstances())
+            known, kernel = last
+            if signature == known:
+                return kernel(*args)
+            result = self(*args)
+            if (kernel := self.shortcut(*args)) is not self.reference.run:  # which may only be standing in
+                last = signature, kernel
+            return result
+
+        return run
+
     def _rank(self, key: tuple[Hashable, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Candidate]:
         """The right candidates, best first. Empty, and decided by a later call, if these arguments cannot tell."""
         willing = [candidate for candidate in self.candidates if candidate.accepts(*args, **kwargs) is None]

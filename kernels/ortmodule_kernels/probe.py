@@ -4,7 +4,7 @@ import torch
 
 from . import rows, toolchain
 from .attention import cpp as attention
-from .convolution import winograd
+from .convolution import depthwise, winograd
 from .convolution.native import cpp_source
 from .cross_entropy import Options, blocks
 from .generated import cpp as generated
@@ -20,7 +20,9 @@ def build_kernels(dtype: torch.dtype = torch.bfloat16) -> None:
             attention.source(dtype),
             matmul.source(dtype),
             winograd.source(dtype, 2),
-            *(cpp_source(f"{name}.cpp", dtype) for name in ("batch_norm", "depthwise", "max_pool", "unfold")),
+            *(cpp_source(f"{name}.cpp", dtype) for name in ("interleave", "max_pool", "norms", "unfold")),
+            cpp_source("direct.cpp", torch.float32),
+            depthwise.source(dtype, 3, 1),
             generated.render(blocks.gradient_group(dtype, None, Options(cap=1.0), dtype, True)).text,
             multi_tensor.source("scale", (dtype, torch.float32)),
             rows.SOURCE,

@@ -10,11 +10,13 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
+from ortmodule.compiler.forward.images import mark_smooth_convolutions, open_norms, split_norms
 from ortmodule.compiler.forward.loops import roll_loops
 from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
 from ortmodule.compiler.forward.user_rules import apply_user_rules
 from ortmodule.compiler.fusion.fuse import fuse
+from ortmodule.compiler.fusion.in_place import mark_spare_operands
 from ortmodule.compiler.fusion.names import name_idioms
 from ortmodule.compiler.markers import drop_markers
 from ortmodule.compiler.packing.outputs import zero_padding
@@ -78,6 +80,7 @@ FORWARD: list[Pass | str] = [
     seed_dropouts,
     draw_seeds_together,
     name_idioms,
+    mark_smooth_convolutions,
     _tidy,
 ]
 TRAINING: list[Pass | str] = [
@@ -88,7 +91,9 @@ TRAINING: list[Pass | str] = [
     pack_rows,
     fuse_message_passing,
     recompute_blocks,
+    open_norms,
     differentiate,
+    split_norms,
     always(clean_up),
     "optimized",
     mark_zero_rows,
@@ -103,6 +108,8 @@ INFERENCE: list[Pass | str] = [
     always(remove_dead_nodes),
     pack_rows,
     fuse_message_passing,
+    open_norms,
+    split_norms,
 ]
 
 # These keep the number and order of a range's inputs and outputs, and write to no input that is not donated.
@@ -119,6 +126,7 @@ RANGE: list[Pass | str] = [
     gather_casts,
     skip_zero_rows,
     batch_buffer_updates,
+    mark_spare_operands,
     "lowered",
 ]
 

@@ -13,21 +13,17 @@ from torch import nn
 
 from graph_transformers.facts import facts
 from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
+from ortmodule.operators.aten import aten_name
 from ortmodule.settings import Settings
 from ortmodule_kernels import recurrent, toolchain
 from ortmodule_kernels.attention import cpp as attention
-from ortmodule_kernels.convolution import winograd
+from ortmodule_kernels.convolution import depthwise, winograd
 from ortmodule_kernels.convolution.native import cpp_source
 from ortmodule_kernels.generated.cpp import DRIVER
 from ortmodule_kernels.grouped import cpp as grouped
 from ortmodule_kernels.matmul import native
 
-_FILES = {
-    "BatchNormalization": "batch_norm.cpp",
-    "MaxPool": "max_pool.cpp",
-    "Conv": "unfold.cpp",
-    "Depthwise": "depthwise.cpp",
-}
+_FILES = {"BatchNormalization": "norms.cpp", "group_norm": "norms.cpp", "MaxPool": "max_pool.cpp"}
 
 
 def start_for_module(module: nn.Module) -> None:
@@ -56,9 +52,13 @@ def start_for_call(target: Any, arguments: Any) -> None:
 
 
 def start_compiling(graph: ir.Graph, _: Settings) -> None:
+    trains = facts(graph).mode == "training"
     for node in graph:
-        if (kind := _kind_of(node)) and device_of(node.outputs[0]) == "cpu":
-            _start([kind], TORCH_DTYPES[dtype_of(node.outputs[0])], facts(graph).mode == "training")
+        kind, convolves = _kind_of(node), node.op_type in ("Conv", "ConvTranspose")
+        if (kind or convolves) and device_of(node.outputs[0]) == "cpu":
+            dtype = TORCH_DTYPES[dtype_of(node.outputs[0])]
+            is_ours = convolves and dtype in toolchain.CPP_TYPES
+            _start([kind or ""], dtype, trains, *(_convolution_sources(node, dtype, trains) if is_ours else ()))
 
 
 def _autocast(dtype: torch.dtype) -> torch.dtype:
@@ -66,12 +66,18 @@ def _autocast(dtype: torch.dtype) -> torch.dtype:
 
 
 def _kind_of(node: ir.Node) -> str | None:
-    if node.op_type != "Conv":
-        return node.op_type if node.op_type in (*_FILES, "MatMul", "Attention", "GroupedProduct") else None
-    if node.attributes.get_int("group", 1) > 1:
-        return "Depthwise"
-    has_unit_strides = set(node.attributes.get_ints("strides", [1])) == {1}
-    return "Winograd" if has_unit_strides and shape_of(inputs_of(node)[1])[2:] == (3, 3) else "Conv"
+    name = aten_name(node) or node.op_type
+    return name if name in (*_FILES, "MatMul", "Attention", "GroupedProduct") else None
+
+
+def _convolution_sources(node: ir.Node, dtype: torch.dtype, trains: bool) -> list[str]:
+    (_, channels, *taps), strides = shape_of(inputs_of(node)[1]), node.attributes.get_ints("strides", [1])
+    if len(taps) > 2 or not isinstance(taps[-1], int):
+        return []
+    if channels == 1 and node.attributes.get_int("group", 1) > 1:
+        return [depthwise.source(dtype, taps[-1], strides[-1])] if depthwise.fits(taps[-1], strides[-1]) else []
+    general = [cpp_source(name, dtype) for name in ("interleave.cpp", "direct.cpp" if dtype == torch.float32 else "unfold.cpp")]
+    return general + (_sources("Winograd", dtype, trains) if taps == [3, 3] and set(strides) == {1} else [])
 
 
 def _start(kinds: Iterable[str], dtype: torch.dtype, trains: bool, *first: str) -> None:

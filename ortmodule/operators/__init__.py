@@ -7,6 +7,7 @@ from ortmodule.operators import (  # noqa: F401
     attention,
     autograd,
     casts,
+    channels,
     convolution,
     edges,
     fused,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOATS, Type, attributes_of, device_of, inputs_of, rank_of
 from ortmodule.operators.table import (
@@ -26,9 +27,10 @@ from ortmodule.operators.table import (
 from ortmodule_kernels.choice import Choice
 from ortmodule_kernels.convolution import filters
 from ortmodule_kernels.convolution import max_pool as pooling
-from ortmodule_kernels.convolution.layout import Geometry
+from ortmodule_kernels.convolution.native import Geometry
 
 traits("Conv", flops=lambda node, y, x, weight, *_: 2 * y.numel() * math.prod(weight.shape[1:]))
+traits("ConvTranspose", flops=lambda node, y, x, weight, *_: 2 * x.numel() * math.prod(weight.shape[1:]))
 for _name in ("ortmodule::ConvInputGrad", "ortmodule::ConvWeightGrad"):
     traits(_name, flops=lambda node, result, dy, x, weight: 2 * dy.numel() * math.prod(weight.shape[1:]))
 
@@ -54,11 +56,17 @@ def _symmetric(pads: list[int]) -> list[int]:
 
 @translation(aten.convolution.default)
 def _convolution(g: Builder, out: Type, x: ir.Value, weight: ir.Value, bias: ir.Value | None, *options: Any) -> Any:
-    strides, padding, dilations, transposed, _, groups = options
-    window = _window(rank_of(x) - 2, strides, padding, dilations)
-    if transposed or window is None or out.dtype not in FLOATS or not isinstance(groups, int):
+    strides, padding, dilations, transposed, extra, groups = options
+    window, operands = _window(rank_of(x) - 2, strides, padding, dilations), [x, weight, *([bias] if bias else [])]
+    if window is None or out.dtype not in FLOATS or not isinstance(groups, int):
         return None
-    return g.Conv(x, weight, *([bias] if bias else []), group=groups, **window, like=out)
+    if not transposed:
+        return g.Conv(*operands, group=groups, **window, like=out)
+    extra = _per_axis(extra, rank_of(x) - 2)  # with more than a stride of it, it is no convolution's gradient
+    fits = all(isinstance(size, int) and size < stride for size, stride in zip(extra, window["strides"]))
+    if not fits or out.device != "cpu" or 0 in out.shape:
+        return None
+    return g.ConvTranspose(*operands, group=groups, output_padding=extra, **window, like=out)
 
 
 @kernel("Conv")
@@ -73,6 +81,21 @@ def convolve(
     group: int = 1,
 ) -> Tensor:
     return torch.convolution(x, weight, bias, strides, _symmetric(pads), dilations, False, [0] * len(strides), group)
+
+
+@kernel("ConvTranspose")
+def convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: list[int],
+    pads: list[int],
+    dilations: list[int],
+    output_padding: list[int],
+    group: int = 1,
+) -> Tensor:
+    return torch.convolution(x, weight, bias, strides, _symmetric(pads), dilations, True, output_padding, group)
 
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: int, *options: Any) -> Tensor:
@@ -95,35 +118,87 @@ def convolve_weight_grad(
     return _backward(dy, x, weight, 1, strides, pads, dilations, group)
 
 
-def _bind_images(operator: Choice, node: ir.Node) -> Call:
-    """Two-dimensional convolutions on the CPU choose among kernels that hand on channels-last images."""
-    result, attributes = node.outputs[0], attributes_of(node)
-    if device_of(result) != "cpu" or rank_of(result) != 4:
-        return bind(node, fast=False)
-    strides, pads, dilations = (tuple(attributes[name]) for name in ("strides", "pads", "dilations"))
-    geometry = Geometry(strides, tuple(_symmetric(list(pads))), dilations, attributes.get("group", 1))
+def _on_images(operator: Choice, node: ir.Node) -> tuple[Callable[..., Tensor], Geometry]:
+    """`operator` for the node's window. To the kernels, a sequence is an image of one row."""
+    attributes, run = attributes_of(node), operator.prepare()
+    window = attributes["strides"], _symmetric(list(attributes["pads"])), attributes["dilations"]
+    geometry = Geometry(*map(tuple, window), attributes.get("group", 1))  # type: ignore[call-arg, arg-type]
+    if len(geometry.stride) > 1:
+        return lambda x, weight, third: run(x, weight, third, geometry), geometry
+    in_a_row = Geometry((1, *geometry.stride), (0, *geometry.padding), (1, *geometry.dilation), geometry.groups)
+
+    def run_on_rows(x: Tensor, weight: Tensor, third: Tensor | None) -> Tensor:
+        third = third if third is None or third.dim() == 1 else third.unsqueeze(2)
+        return run(x.unsqueeze(2), weight.unsqueeze(2), third, in_a_row).squeeze_(2)
+
+    return run_on_rows, geometry
+
+
+def _convolution_on_cpu(node: ir.Node) -> Callable[..., Tensor]:
+    run, _ = _on_images(filters.smooth_forward if facts(node).smooth else filters.forward, node)
 
     def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return operator(x, weight, bias, geometry)
+        return run(x, weight, bias)
+
+    return convolution
+
+
+def _transposed_on_cpu(node: ir.Node) -> Callable[..., Tensor]:
+    (run, geometry), extra = _on_images(filters.input_gradient, node), node.attributes["output_padding"].as_ints()
+
+    def transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        size = map(sum, zip(geometry.smallest_image(x.shape, weight.shape), extra))
+        y = run(x.new_empty(()).expand(len(x), weight.shape[1] * geometry.groups, *size), weight, x)
+        return y if bias is None else y.add_(bias.view(-1, *[1] * len(extra)))
+
+    return transposed_convolution
+
+
+def _gradient_on_cpu(operator: Choice, node: ir.Node) -> Callable[..., Tensor]:
+    run, _ = _on_images(operator, node)
 
     def convolution_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return operator(x, weight, dy, geometry)
+        return run(x, weight, dy)
 
-    convolution_gradient.__name__ = f"convolution_{'input' if operator is filters.input_gradient else 'weight'}_grad"
-    return Call(convolution if node.op_type == "Conv" else convolution_gradient, [Wants.TENSOR] * len(node.inputs))
+    convolution_gradient.__name__ = operator.name.replace("gradient", "grad")
+    return convolution_gradient
 
 
-binder("Conv", fast=True)(functools.partial(_bind_images, filters.forward))
-binder("ortmodule::ConvInputGrad", fast=True)(functools.partial(_bind_images, filters.input_gradient))
-binder("ortmodule::ConvWeightGrad", fast=True)(functools.partial(_bind_images, filters.weight_gradient))
+def _bind_images(on_cpu: Callable[[ir.Node], Callable[..., Tensor]], node: ir.Node) -> Call:
+    """On the CPU, convolutions choose among kernels that hand on channels-last images."""
+    if device_of(node.outputs[0]) != "cpu":
+        return bind(node, fast=False)
+    return Call(on_cpu(node), [Wants.TENSOR] * len(node.inputs))
+
+
+for _name, _on_cpu in (
+    ("Conv", _convolution_on_cpu),
+    ("ConvTranspose", _transposed_on_cpu),
+    ("ortmodule::ConvInputGrad", functools.partial(_gradient_on_cpu, filters.input_gradient)),
+    ("ortmodule::ConvWeightGrad", functools.partial(_gradient_on_cpu, filters.weight_gradient)),
+):
+    binder(_name, fast=True)(functools.partial(_bind_images, _on_cpu))
 
 
 @gradient("Conv")
 def _convolution_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
     x, weight, *_ = inputs_of(node)
+    # Only its shape is read. So `x` can be computed again later, in the kernel that reads its gradient.
+    outline = g.full(x, 0) if device_of(x) == "cpu" else x
     return [
-        g.op("ortmodule::ConvInputGrad", dy, x, weight, like=x, **attributes_of(node)),
+        g.op("ortmodule::ConvInputGrad", dy, outline, weight, like=x, **attributes_of(node)),
         g.op("ortmodule::ConvWeightGrad", dy, x, weight, like=weight, **attributes_of(node)),
+        g.reduce("ReduceSum", dy, [0, *range(2, rank_of(dy))]),
+    ]
+
+
+@gradient("ConvTranspose")
+def _transposed_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
+    x, weight, *_ = inputs_of(node)
+    window = {name: value for name, value in attributes_of(node).items() if name != "output_padding"}
+    return [
+        g.Conv(dy, weight, like=x, **window),
+        g.op("ortmodule::ConvWeightGrad", x, dy, weight, like=weight, **window),
         g.reduce("ReduceSum", dy, [0, *range(2, rank_of(dy))]),
     ]
 
@@ -156,7 +231,7 @@ def _bind_pool(operator: Callable[..., Tensor], node: ir.Node) -> Call:
 
 for _name, _operator in ("MaxPool", pooling.forward), ("ortmodule::MaxPoolGrad", pooling.backward):
     binder(_name)(functools.partial(_bind_pool, _operator.reference.run))
-    binder(_name, fast=True)(functools.partial(_bind_pool, _operator))
+    binder(_name, fast=True)(lambda node, operator=_operator: _bind_pool(operator.prepare(), node))
 
 
 @gradient("MaxPool")

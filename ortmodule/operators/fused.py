@@ -1,4 +1,6 @@
-"""`FusedGroup`: one generated kernel. Its attribute `group` says what that computes."""
+"""`FusedGroup`: one generated kernel. Its attribute `group` says what that computes, and `spare` which
+inputs it may write over.
+"""
 
 import functools
 import json
@@ -33,12 +35,13 @@ def parse(text: str) -> Group:
 def _bind(node: ir.Node) -> Call:
     group = parse(node.attributes["group"].as_string())
     kernel = kernel_for(group, device_of(node.outputs[0]).partition(":")[0])
+    spare = tuple(node.attributes.get_ints("spare", ()))
 
     def run_one(*arguments: Any) -> torch.Tensor:
-        return kernel(*arguments)[0]
+        return kernel(*arguments, spare=spare)[0]
 
     def run(*arguments: Any) -> list[torch.Tensor]:
-        return kernel(*arguments)
+        return kernel(*arguments, spare=spare)
 
     function = run_one if len(node.outputs) == 1 else run
     function.__name__ = group.name

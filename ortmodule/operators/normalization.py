@@ -10,7 +10,6 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import FLOAT, Dim, Type, attributes_of, dtype_of, inputs_of, type_of
 from ortmodule.operators.table import ATEN_ON_GPU, aten, gradient, kernel, translation
-from ortmodule_kernels.convolution import batch_norm as fused
 
 
 def _or_filled(g: Builder, value: ir.Value | None, x: ir.Value, shape: tuple[Dim, ...], fill: int) -> ir.Value:
@@ -115,30 +114,6 @@ def batch_norm_grad(
     return aten.native_batch_norm_backward(
         dy, x, weight.contiguous(), *statistics, bool(training_mode), epsilon, [True] * 3
     )
-
-
-@kernel("ortmodule::FusedBatchNorm")
-def fused_batch_norm(*inputs: Tensor, relu: int, epsilon: float = 1e-5, training_mode: int = 0) -> Any:
-    """The inputs of BatchNormalization, then a residual or None."""
-    results = fused.forward(*inputs, fused.Options(epsilon, bool(training_mode), bool(relu)))
-    return results if training_mode else results[0]
-
-
-@kernel("ortmodule::FusedBatchNormGrad")
-def fused_batch_norm_grad(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    rectified: Tensor | None = None,
-    *,
-    epsilon: float,
-    training_mode: int,
-    outputs: int,
-) -> Any:
-    options = fused.Options(epsilon, bool(training_mode), rectified is not None, splits=outputs == 4)
-    return fused.backward(x, weight, dy, mean, variance, rectified, options)[:outputs]
 
 
 @gradient("BatchNormalization")

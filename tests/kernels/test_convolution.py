@@ -1,13 +1,17 @@
-"""Convolution, batch normalization and max pooling: every candidate against eager autograd in float64."""
+"""Convolution, normalization and max pooling: every candidate against eager autograd in float64."""
+
+import random
+import types
 
 import pytest
 import torch
 from torch.nn import functional
 
 from kernel_trials import AVX2, PORTABLE, built_for, run_candidate, x86_only
-from ortmodule_kernels.convolution import batch_norm, depthwise, filters, max_pool, unfold, winograd
-from ortmodule_kernels.convolution.layout import Geometry, channels_last, is_channels_last
-from ortmodule_kernels.matmul import native
+from ortmodule_kernels.convolution import depthwise, direct, filters, layout, max_pool, native, norms, unfold, winograd
+from ortmodule_kernels.convolution.layout import channels_last, is_channels_last
+from ortmodule_kernels.convolution.native import Geometry
+from ortmodule_kernels.matmul.native import _kernel as product_kernel
 
 F32, BF16 = torch.float32, torch.bfloat16
 TOLERANCES = {F32: 1e-5, BF16: 1e-2}
@@ -36,10 +40,9 @@ def check_convolution(name, image, weight, geometry):
     inputs = exact(image, weight)
     expected = functional.conv2d(*inputs, bias.double(), *geometry)
     grad = torch.randn(expected.shape).to(image.dtype)
-    if name != "winograd4":
-        result = run_candidate(filters.forward, name, image, weight, bias, geometry)
-        assert is_channels_last(result) and result.dtype == image.dtype
-        assert_near(result, expected, image.dtype)
+    result = run_candidate(filters.smooth_forward, name, image, weight, bias, geometry)
+    assert is_channels_last(result) and result.dtype == image.dtype
+    assert_near(result, expected, image.dtype)
     gradients = torch.autograd.grad(expected, inputs, grad.double())
     for operator, of, wanted in zip((filters.input_gradient, filters.weight_gradient), (image, weight), gradients):
         result = run_candidate(operator, name, image, weight, grad, geometry)
@@ -74,6 +77,7 @@ OTHERS = [
 @pytest.fixture(autouse=True)
 def unfold_takes_any_channels(monkeypatch):
     monkeypatch.setattr(filters, "_SHORTEST_RUN", 0)
+    monkeypatch.setattr(filters, "direct", types.SimpleNamespace(refusal=lambda *_: "left out"))
 
 
 def check_other_convolutions(name, dtype):
@@ -91,21 +95,65 @@ def test_other_windows(name, dtype, monkeypatch):
     check_other_convolutions(name, dtype)
 
 
-def check_depthwise_convolutions(dtype):
-    for channels, _, taps, *geometry in OTHERS:
-        image, weight = torch.randn(3, channels, 13, 10).to(dtype), torch.randn(channels, 1, *taps)
-        check_convolution("depthwise", image, weight, Geometry(*geometry, groups=channels))
+@pytest.fixture(params=[1, 5])
+def threads(request, monkeypatch):
+    """Work is cut for this many, however small it is."""
+    monkeypatch.setattr(native, "_PARALLEL_ELEMENTS", 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def check_direct_convolutions(count):
+    """Of random windows, on slices of channels-last images and on planes."""
+    draw = random.Random(0).choice
+    for _ in range(count):
+        groups, inputs, outputs = draw([1, 1, 3]), draw([3, 6, 17, 40, 150]), draw([1, 16, 35, 70, 130])
+        taps, stride, padding, dilation = ((draw(sizes), draw(sizes)) for sizes in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 4], [1, 1, 2]))
+        image = torch.randn(draw([1, 3]), groups * inputs + 2, draw([9, 14]), draw([9, 37]))
+        image = draw([channels_last(image)[:, 2:], image[:, 2:].contiguous()])
+        weight, geometry = torch.randn(groups * outputs, inputs, *taps), Geometry(stride, padding, dilation, groups)
+        if inputs > 3 or direct.refusal(image, weight, None, geometry) is None:
+            check_convolution("direct", image, weight, geometry)
+
+
+def test_direct(threads):
+    check_direct_convolutions(40)
+    check_convolution("direct", torch.randn(1, 330, 3, 3), torch.randn(70, 330, 3, 3), Geometry((1, 1), (0, 0), (1, 1)))
+
+
+def check_depthwise_convolutions(dtype, *rows):
+    """Each row of a filter is its taps and stride, and takes a library of its own."""
+    draw = random.Random(0).choice
+    for taps, stride in rows * 12:
+        channels, gap = draw([1, 16, 37]), draw([1, 3]) if stride == 1 else 1
+        image = torch.randn(draw([1, 3]), channels, draw([7, 12]), (taps - 1) * gap + draw([1, 9, 40])).to(dtype)
+        geometry = Geometry((draw([1, 2, 3]), stride), (draw([0, 2]), draw([0, 1, 2, 5])), (draw([1, 2]), gap), channels)
+        check_convolution("depthwise", image, torch.randn(channels, 1, draw([1, 4]), taps), geometry)
+
+
+def test_depthwise(threads):
+    check_depthwise_convolutions(F32, (3, 1), (5, 2), (2, 3))
+    check_depthwise_convolutions(BF16, (13, 1))
+
+
+def test_what_no_kernel_takes_is_left_to_aten():
+    image, weight, geometry = torch.randn(2, 4, 9, 8), torch.randn(8, 1, 3, 3), Geometry((1, 1), (1, 2), (1, 1), 4)
+    assert filters.forward.select(image, weight, None, geometry).name == "aten"
+    check_convolution("aten", image, weight, geometry)
+
+
+def check_interleave(dtype):
+    for shape, margin in ((2, 3, 5, 37), 3), ((1, 35, 17), 0), ((2, 16, 2, 3, 4), 0):
+        planes = torch.randn(shape).to(dtype)
+        result = run_candidate(layout.interleave, "cpp", planes, margin)
+        assert is_channels_last(result) and torch.equal(result, functional.pad(planes, (margin, margin)))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_depthwise(dtype):
-    check_depthwise_convolutions(dtype)
-
-
-def test_other_groups_are_left_to_aten():
-    image, weight, geometry = torch.randn(2, 32, 9, 8), torch.randn(32, 16, 3, 3), Geometry((1, 1), (1, 2), (1, 1), 2)
-    assert filters.forward.select(image, weight, None, geometry).name == "aten"
-    check_convolution("aten", image, weight, geometry)
+def test_interleave(dtype, threads):
+    check_interleave(dtype)
 
 
 def test_infinity_stays_in_its_own_windows():
@@ -118,43 +166,40 @@ def test_infinity_stays_in_its_own_windows():
         assert_near(result, operator.reference.run(image, weight, third, geometry), F32)
 
 
-def check_batch_norm(name, dtype, shape, training, relu, has_residual):
-    x, residual, grad = (channels_last(torch.randn(shape).to(dtype)) for _ in range(3))
-    weight, bias, mean, variance = torch.randn(shape[1]), torch.randn(shape[1]), *torch.rand(2, shape[1]) + 0.5
-    options, given = batch_norm.Options(1e-3, training, relu, relu and has_residual), residual if has_residual else None
-    y, *statistics = run_candidate(batch_norm.forward, name, x, weight, bias, mean, variance, given, options)
+def check_norm(name, dtype, shape, groups):
+    x, grad = (channels_last(torch.randn(shape).to(dtype)) for _ in range(2))
+    weight, bias = torch.randn(2, shape[1])
+    inputs = exact(x, weight, bias)
+    expected = (
+        functional.group_norm(inputs[0], groups, *inputs[1:], eps=1e-3)
+        if groups
+        else functional.batch_norm(inputs[0], None, None, *inputs[1:], training=True, eps=1e-3)
+    )
+    mean, variance, scale, shift = run_candidate(norms.statistics, name, x, weight, bias, groups, 1e-3)
+    assert_near((x - mean) * scale + shift, expected, F32)
 
-    inputs = exact(x, weight, bias, residual)
-    linear = functional.batch_norm(inputs[0], mean.double(), variance.double(), *inputs[1:3], training, eps=1e-3)
-    linear = linear + inputs[3] * has_residual
-    assert_near(y, linear.relu() if relu else linear, dtype)
-    rows = x.double().transpose(0, 1).flatten(1)
-    for found, wanted in zip(statistics, (rows.mean(1), rows.var(1, correction=0)) if training else (mean, variance)):
-        assert_near(found, wanted, dtype)
-
-    found = run_candidate(batch_norm.backward, name, x, weight, grad, *statistics, y, options)
-    assert (found[3] is not None) == (relu and has_residual)
-    for result, wanted in zip(found, torch.autograd.grad(linear, inputs, (grad * (y > 0) if relu else grad).double())):
-        if result is not None:
-            assert_near(result, wanted, dtype)
+    sums = [terms.sum_to_size(mean.shape) for terms in (grad.float(), grad * (x - mean))]
+    arguments = *sums, weight, variance, x.numel() // mean.numel(), groups, 1e-3
+    offset, slope, *found = run_candidate(norms.coefficients, name, *arguments)
+    found.insert(0, grad * scale - ((x - mean) * slope + offset))
+    for result, wanted in zip(found, torch.autograd.grad(expected, inputs, grad.double()), strict=True):
+        assert_near(result, wanted, F32)
 
 
 @pytest.mark.parametrize("name", ["cpp", "aten"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(("relu", "has_residual"), [(False, False), (True, False), (True, True), (False, True)])
-def test_batch_norm(name, dtype, training, relu, has_residual):
-    for shape in (7, 3), (2, 32, 3, 5), (3, 41, 27, 19):
-        check_batch_norm(name, dtype, shape, training, relu, has_residual)
+def test_norms(name, dtype, threads):
+    for shape in (7, 9), (2, 33, 1, 3), (3, 45, 27, 19):
+        for groups in 0, 1, 3:
+            check_norm(name, dtype, shape, groups)
 
 
-def test_batch_norm_with_a_large_mean_and_a_nan():
+def test_statistics_with_a_large_mean_and_a_nan():
     x, ones = torch.randn(5000, 20) + 1e4, torch.ones(20)
     x[7, 3] = torch.nan
-    options = batch_norm.Options(1e-5, training=True, relu=True)
-    y, _, variance = run_candidate(batch_norm.forward, "cpp", x, ones, ones, ones, ones, None, options)
-    assert_near(variance, x.double().var(0, correction=0), F32)
-    assert y.isnan().sum(0).tolist() == [5000 * (channel == 3) for channel in range(20)]
+    _, variance, scale, _ = run_candidate(norms.statistics, "cpp", x, ones, ones, 0, 1e-5)
+    assert_near(variance[0], x.double().var(0, correction=0), F32)
+    assert scale[0].isnan().tolist() == [channel == 3 for channel in range(20)]
 
 
 def check_max_pool(name, dtype, window):
@@ -186,10 +231,12 @@ def test_max_pool(name, dtype, window):
 @x86_only
 @pytest.mark.parametrize("target", [AVX2, PORTABLE])
 def test_narrower_vectors(target):
-    kernels = (module._kernels for module in (winograd, unfold, depthwise, batch_norm, max_pool))
-    with built_for(target, native._kernel, *kernels):
+    kernels = (module._kernels for module in (winograd, unfold, direct, depthwise, norms, max_pool))
+    with built_for(target, product_kernel, layout._kernel, *kernels):
         check_plain_convolutions("winograd4", F32)
         check_other_convolutions("unfold", F32)
-        check_depthwise_convolutions(F32)
-        check_batch_norm("cpp", F32, (3, 41, 7, 9), training=True, relu=True, has_residual=True)
+        check_direct_convolutions(12)
+        check_depthwise_convolutions(F32, (5, 2))
+        check_interleave(F32)
+        check_norm("cpp", F32, (3, 45, 7, 9), groups=3)
         check_max_pool("cpp", F32, WINDOWS[0])

@@ -24,7 +24,7 @@ def test_kernels_with_little_work_end_no_threads():
         import os
         import torch
         from ortmodule_kernels import attention, choice
-        from ortmodule_kernels.convolution import batch_norm
+        from ortmodule_kernels.convolution import norms
         from ortmodule_kernels.matmul import matmul
 
         torch.set_num_threads(8)
@@ -35,7 +35,7 @@ def test_kernels_with_little_work_end_no_threads():
         def threads_after_a_step():
             matmul(a, a[:64])
             attention.forward(q, q, q, None, None, 0, attention.Options())
-            batch_norm.forward(image, row, row, row, row, None, batch_norm.Options(1e-5, True, False))
+            norms.statistics(image, row, row, 0, 1e-5)
             torch.ones(1 << 19).sum()  # wants the whole team
             return set(os.listdir("/proc/self/task"))
 

@@ -30,9 +30,9 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
-def graph_of(model, x):
+def graph_of(model, x, generates=False):
     """The training graph, with a symbolic first axis."""
-    net, x = ORTModule(copy.deepcopy(model), use_triton=False), x.clone()
+    net, x = ORTModule(copy.deepcopy(model), use_triton=generates), x.clone()
     torch._dynamo.mark_dynamic(x, 0)
     net(x)
     (saved,) = explain(net).graphs
@@ -72,7 +72,7 @@ def assert_means_eager(saved, model, x, operators="", feeds_gradients=True, **to
 
 
 def test_every_operator_has_a_definition():
-    of_lowering = "Product RowProduct NonzeroRows FusedGroup FusedBatchNorm FusedBatchNormGrad MultiTensorUnscale"
+    of_lowering = "Product RowProduct NonzeroRows FusedGroup Normalization MultiTensorUnscale"
     of_lowering += " CopyAll AddToAll Casts Recorded"
     of_lowering += " StackedAttentionGrad ReshapeEach ConcatStack ShiftWindows"
     of_torch = "ATenGrad AutogradGrad"
@@ -215,6 +215,13 @@ def test_gradients_are_eagers(name):
     saved = graph_of(model, torch.randn(6, *shape))
     assert_means_eager(saved, model, torch.randn(7, *shape), operators)
     assert name != "attention" or [node.op_type for node in saved.graph.node].count("AttentionGrad") == 3
+
+
+def test_norms_in_parts_and_transposed_convolutions():
+    layers = nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, bias=False), nn.BatchNorm2d(6), nn.SiLU(), nn.GroupNorm(2, 6)
+    model = Net(lambda m, x: (m.body(x),), body=nn.Sequential(*layers))
+    saved = graph_of(model, torch.randn(6, 4, 3, 5), generates=True)
+    assert_means_eager(saved, model, torch.randn(7, 4, 3, 5), "ConvTranspose NormStatistics NormCoefficients PixelSum")
 
 
 @pytest.mark.sweep

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import buffers, toolchain
 from ..matmul import matmul
-from .layout import Geometry, channels_last, empty_channels_last
-from .native import cpp_source, describe_windows, filter_refusal
+from .layout import channels_last, empty_channels_last
+from .native import Geometry, cpp_source, describe_windows, filter_refusal
 
 _CHUNK_ELEMENTS = 1 << 20
 _MOST_ELEMENTS = 1 << 23  # for one image
@@ -56,7 +56,7 @@ def weight_gradient(image: Tensor, weight: Tensor, grad: Tensor, geometry: Geome
 class _Windows:
     def __init__(self, image: Tensor, weight: Tensor, geometry: Geometry) -> None:
         self.batch, self.taps, self.geometry = len(image), weight.shape[2:], geometry
-        self.size = geometry.result_size(image, weight)
+        self.size = geometry.result_size(image.shape, weight.shape)
         self.count, self.width = self.size[0] * self.size[1], weight.shape[1:].numel()
         self.elements = self.count * self.width
         self.are_pixels = (self.taps, geometry.stride, geometry.padding) == ((1, 1), (1, 1), (0, 0))

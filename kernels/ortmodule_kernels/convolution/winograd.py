@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import buffers, toolchain
-from .layout import Geometry, channels_last, empty_channels_last
-from .native import address, cpp_source, filter_refusal
+from .layout import channels_last, empty_channels_last
+from .native import Geometry, address, cpp_source, filter_refusal
 
 _FEWEST_CHANNELS = 16  # below this the transforms cost more than they save
 
@@ -27,7 +27,7 @@ def refusal(image: Tensor, weight: Tensor, _: Tensor | None, geometry: Geometry)
 
 
 def forward(side: int, image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor | None:
-    shape = len(image), len(weight), *geometry.result_size(image, weight)
+    shape = len(image), len(weight), *geometry.result_size(image.shape, weight.shape)
     return _convolve(side, image, geometry.padding, weight, bias, False, shape)
 
 

@@ -57,10 +57,11 @@ def bind(group: Group, layout: Layout) -> Callable[[Sequence[torch.Tensor], Sequ
     sum_widths = [layout.columns if output.wide else 1 for output in group.outputs if output.summed]
     work = layout.rows * layout.columns * (4 * len(operands) + source.cost)
     words = [kernel, len(layout.leading), layout.columns, len(operands), len(sum_widths), source.spills]
-    words += [max(1, work // _WORK_PER_THREAD), group.is_pointwise, *layout.leading]
+    words += [max(1, work // _WORK_PER_THREAD), group.is_pointwise, layout.samples, *layout.leading]
     for along_axis in zip(*layout.strides):
         words += [stride * itemsize for stride, (itemsize, _) in zip(along_axis, operands)]
     words += [itemsize * wide for itemsize, wide in operands] + sum_widths
+    words += [layout.samples if output.by_sample else 1 for output in group.outputs if output.summed]
     launch = struct.pack(f"{len(words)}q", *words)
     number_codes = "".join("q" if group.steps[index].dtype == torch.int64 else "d" for index in group.numbers)
     pack = struct.Struct(f"{len(operands) + len(sum_widths)}Q{number_codes}").pack

@@ -10,11 +10,13 @@ struct Launch {
   i64 rank, columns, operands, sums, spills;
   i64 most_parts;    // how many threads the work is worth
   i64 split_rows;    // whether threads may share a row
+  i64 samples;       // equal runs of rows, which no part straddles
   i64 tail[];
 
   const i64* sizes() const { return tail; }
   const i64* stride_bytes(i64 axis) const { return tail + rank + axis * operands; }  // axis `rank` is the columns
   const i64* sum_widths() const { return stride_bytes(rank + 1); }
+  const i64* sum_heights() const { return sum_widths() + sums; }  // 1, or a row for each sample
 };
 
 struct Range { i64 begin, end; };
@@ -69,6 +71,9 @@ extern "C" int run(const Launch& launch, char* const* arguments, int threads) {
   i64 parts = min(threads, launch.most_parts);
   const bool by_columns = launch.split_rows && rows < 8 * parts && rows < launch.columns / 64;
   if (!by_columns) parts = min(parts, rows);
+  const i64 workers = parts;
+  if (launch.samples > 1)
+    for (parts = launch.samples; parts % workers && parts < 8 * workers && parts < rows;) parts += launch.samples;
 
   const i64 pitch = (launch.columns + 15) / 16 * 16, per_part = (2 * launch.sums + launch.spills) * pitch;
   void* allocation = __builtin_malloc(parts * per_part * sizeof(float) + 64);
@@ -81,19 +86,22 @@ extern "C" int run(const Launch& launch, char* const* arguments, int threads) {
     return run_part(launch, arguments, own_rows, own_columns, memory + part * per_part, pitch);
   };
   bool valid = true;
-  if (parts == 1) {
-    valid = work(0);
+  if (workers == 1) {
+    for (i64 part = 0; part < parts; part++) valid = work(part) && valid;
   } else {
-#pragma omp parallel for schedule(static, 1) num_threads(threads) reduction(&& : valid)
+#pragma omp parallel for schedule(static) num_threads(threads) reduction(&& : valid)
     for (i64 part = 0; part < parts; part++) valid = work(part) && valid;
   }
 
   for (i64 sum = 0; sum < launch.sums; sum++) {
-    sweep(launch.sum_widths()[sum], EACH_VECTOR {
-      vfloat total = {};
-      for (i64 part = 0; part < parts; part++) total += load(memory + part * per_part + sum * pitch + column);
-      store((float*)arguments[launch.operands + sum] + column, total, count);
-    });
+    const i64 width = launch.sum_widths()[sum], height = launch.sum_heights()[sum], each = parts / height;
+    for (i64 row = 0; row < height; row++)
+      sweep(width, EACH_VECTOR {
+        vfloat total = {};
+        for (i64 part = row * each; part < (row + 1) * each; part++)
+          total += load(memory + part * per_part + sum * pitch + column);
+        store((float*)arguments[launch.operands + sum] + row * width + column, total, count);
+      });
   }
   __builtin_free(allocation);
   return valid ? DONE : INDEX_OUT_OF_RANGE;

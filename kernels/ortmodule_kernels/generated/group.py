@@ -40,12 +40,19 @@ class Output(NamedTuple):
     """A result: the steps in `parts`, side by side along the last axis. A narrow result has a last axis of 1.
 
     With `summed`, it is their sum over all rows instead: one number for each column, or a single one if narrow.
+    With `by_channel` too, the tensors are images, and the sum has one number for each index of axis 1, at their rank.
+    With `by_sample`, it has those for each index of axis 0.
     """
 
     parts: tuple[int, ...]
     dtype: torch.dtype
     wide: bool = True
     summed: bool = False
+    by_channel: bool = False
+    by_sample: bool = False
+
+    def pixel_axes(self, rank: int) -> list[int]:
+        return [*range(1 - self.by_sample), *range(2, rank)]
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,11 @@ class Group:
     @cached_property
     def is_random(self) -> bool:
         return bool(self.seeds)
+
+    @cached_property
+    def sums_pixels(self) -> bool:
+        """Then a row is the channels of one pixel, and the group has no work along the last axis. CPU only."""
+        return any(output.by_channel for output in self.outputs)
 
     @cached_property
     def is_pointwise(self) -> bool:

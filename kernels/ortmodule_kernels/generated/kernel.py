@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,14 +11,15 @@ import torch
 from .. import buffers, toolchain
 from . import cpp, gpu
 from .group import Group, Output
-from .layout import Layout, Result, plan_layout
-from .reference import evaluate
+from .layout import Layout, Result, broadcast_shape, plan_layout
+from .primitives import REDUCTIONS
+from .reference import evaluate, sum_pixels
 
 Tensors = Sequence[torch.Tensor]
 Launch = Callable[[Tensors, Sequence[Any]], list[torch.Tensor]]
 
 _MOST_LAUNCHES = 256  # remembered for each kernel, one for each set of sizes and strides
-_SAMPLE_COLUMNS = 333
+_SAMPLE_COLUMNS, _SAMPLE_CHANNELS = 333, 85
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
@@ -49,7 +50,10 @@ def kernel_for(group: Group, device_type: str) -> "Kernel":
 
 
 class Kernel:
-    """Call it with the group's tensors, then its numbers. It returns a list of new tensors."""
+    """Call it with the group's tensors, then its numbers. It returns a list of new tensors, or of `spare` ones.
+
+    Those are the positions of tensors that it may write over.
+    """
 
     def __init__(self, group: Group, bind: Callable[[Group, Layout], Callable[..., None]] | None) -> None:
         self.group = group
@@ -64,21 +68,23 @@ class Kernel:
         """False once plain torch has had to take over."""
         return self._bind is not None
 
-    def __call__(self, *arguments: Any) -> list[torch.Tensor]:
+    def __call__(self, *arguments: Any, spare: tuple[int, ...] = ()) -> list[torch.Tensor]:
         tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        key = tuple([(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in tensors])
+        key = spare, *[(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in tensors]
         launch = self._launches.get(key)
         if launch is None:
             if len(self._launches) >= _MOST_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[key] = self._prepare(tensors, numbers)
+            launch = self._launches[key] = self._prepare(tensors, numbers, spare)
         return launch(tensors, numbers)
 
-    def _prepare(self, tensors: Tensors, numbers: Sequence[Any]) -> Launch:
+    def _prepare(self, tensors: Tensors, numbers: Sequence[Any], spare: Sequence[int]) -> Launch:
         expected = [self.group.steps[index].dtype for index in self.group.tensors]
         if [tensor.dtype for tensor in tensors] != expected or len({tensor.device for tensor in tensors}) > 1:
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
             raise TypeError(f"{self.group.name} takes tensors of {expected} on one device, not {found}")
+        if self.group.sums_pixels and not _has_channels_last(tensors):
+            return self._summing_afterwards()
         # A lazy negation, as in the imaginary part of a conjugate, does not show in memory.
         if self.is_generated and all(tensor.numel() and not tensor.is_neg() for tensor in tensors):
             layout = self._layout(tensors)
@@ -86,13 +92,35 @@ class Kernel:
                 self._check(tensors, numbers)
                 self._checked.add(layout.wide)
             if self.is_generated:
-                return self._launcher(layout, tensors[0].device)
+                return self._launcher(layout, tensors[0].device, self._overwritten(layout, tensors, spare))
         return lambda tensors, numbers: evaluate(self.group, [*tensors, *numbers])
+
+    def _summing_afterwards(self) -> Launch:
+        """For images in planes, which would have to be copied. The terms are written, and torch adds them."""
+        steps, outputs = self.group.steps, self.group.outputs
+        if len(steps) == 1:
+            return lambda tensors, numbers: evaluate(self.group, tensors)
+        terms = kernel_for(Group(steps, tuple(Output(o.parts, o.dtype) for o in outputs), self.group.name), "cpu")
+        return lambda tensors, numbers: [
+            sum_pixels(result, output) if output.summed else result
+            for result, output in zip(terms(*tensors, *numbers), outputs)
+        ]
 
     def _layout(self, tensors: Tensors) -> Layout:
         return plan_layout(self.group, [tuple(t.shape) for t in tensors], [t.stride() for t in tensors])
 
-    def _launcher(self, layout: Layout, device: torch.device) -> Launch:
+    def _overwritten(self, layout: Layout, tensors: Tensors, spare: Sequence[int]) -> dict[int, int]:
+        """For some results, the input whose memory they take. A second pass over a row would read it again."""
+        free = [] if self.group.find(*REDUCTIONS) or layout.copies else list(spare)
+        taken = {}
+        for position, (output, result) in enumerate(zip(self.group.outputs, layout.results)):
+            fitting = (i for i in free if (tensors[i].shape, tensors[i].stride(), tensors[i].dtype) == (*result, output.dtype))
+            if not output.summed and len(output.parts) == 1 and (found := next(fitting, None)) is not None:
+                taken[position] = found
+                free.remove(found)
+        return taken
+
+    def _launcher(self, layout: Layout, device: torch.device, overwritten: Mapping[int, int]) -> Launch:
         assert self._bind
         if layout.wide not in self._variants:
             self._variants[layout.wide] = self.group.with_wide_inputs(layout.wide)
@@ -101,9 +129,10 @@ class Kernel:
         order = sorted(range(len(outputs)), key=lambda position: outputs[position].summed)
         dtypes = [torch.float32 if output.summed and self._bind is cpp.bind else output.dtype for output in outputs]
         allocators = [_allocator(layout.results[position], dtypes[position], device) for position in order]
+        sources = list(zip(allocators, map(overwritten.get, order)))
 
         def launch(tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:
-            results = [allocate() for allocate in allocators]
+            results = [allocate() if own is None else tensors[own] for allocate, own in sources]
             call([*tensors, *results], numbers)
             return results
 
@@ -120,9 +149,9 @@ class Kernel:
 
     def _check(self, tensors: Tensors, numbers: Sequence[Any]) -> None:
         """Compares a corner of the real operands with plain torch, and leaves the work to torch if they differ."""
-        corner = [self._corner(tensor) for tensor in tensors]
+        corner = [self._corner(tensor, max(x.ndim for x in tensors)) for tensor in tensors]
         try:
-            results = self._launcher(self._layout(corner), corner[0].device)(corner, numbers)
+            results = self._launcher(self._layout(corner), corner[0].device, {})(corner, numbers)
         except (IndexError, MemoryError, torch.OutOfMemoryError):
             raise
         except toolchain.Unavailable:  # the toolchain has told the user
@@ -138,9 +167,11 @@ class Kernel:
             if not all(_agrees(*each, tolerance) for each in zip(results, rounded, exact, noises)):
                 self._give_up("its results differ from PyTorch's")
 
-    def _corner(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _corner(self, tensor: torch.Tensor, rank: int) -> torch.Tensor:
         limits = [3] * tensor.ndim
-        if limits:
+        if self.group.sums_pixels:  # the sizes are counted from the last axis, as in broadcasting
+            limits = [3, _SAMPLE_CHANNELS, *[5] * (rank - 2)][rank - tensor.ndim :]
+        elif limits:
             limits[-1] = tensor.shape[-1] if self.group.indices else _SAMPLE_COLUMNS
         return tensor[tuple(map(slice, limits))]
 
@@ -148,6 +179,11 @@ class Kernel:
         self._bind = None
         self._launches.clear()
         warnings.warn(f"ortmodule does not use its kernel {self.group.name}, because {reason}", stacklevel=2)
+
+
+def _has_channels_last(tensors: Tensors) -> bool:
+    whole = broadcast_shape([tensor.shape for tensor in tensors])
+    return whole[1] > 1 and any(tensor.shape == whole and tensor.stride(1) == 1 for tensor in tensors)
 
 
 def _with_terms(group: Group) -> Group:

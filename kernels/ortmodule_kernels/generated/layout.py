@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     wide: tuple[bool, ...]  # whether each input changes along a row
     copies: dict[int, Shape]  # inputs whose rows are not contiguous, and the strides to copy them to
     results: list[Result]
+    samples: int = 1  # equal runs of rows, if a sum is taken over each
 
     @property
     def rows(self) -> int:
@@ -62,7 +63,10 @@ def plan_layout(group: Group, shapes: Sequence[Shape], input_strides: Sequence[S
 
     results = []
     for output in group.outputs:
-        if output.summed:
+        if output.by_channel:
+            shape = tuple(1 if axis in output.pixel_axes(len(sizes)) else size for axis, size in enumerate(sizes))
+            results.append(Result(shape, _dense_strides(shape, range(len(shape)))))
+        elif output.summed:
             results.append(Result(whole[-1:], (1,)) if output.wide and whole else Result((), ()))
         else:
             shape = (*sizes[:-1], sizes[-1] * len(output.parts) if output.wide else 1)
@@ -73,7 +77,8 @@ def plan_layout(group: Group, shapes: Sequence[Shape], input_strides: Sequence[S
     *leading, (columns, _) = axes
     # Triton loads vectors only if every row is aligned, as far as the strides tell. So a lone row has stride 0.
     leading_strides = [tuple(own[axis] for _, axis in leading) or (0,) for own in strides]
-    return Layout(tuple(size for size, _ in leading) or (1,), columns, leading_strides, wide, copies, results)
+    samples = sizes[0] if any(output.by_sample for output in group.outputs) else 1
+    return Layout(tuple(size for size, _ in leading) or (1,), columns, leading_strides, wide, copies, results, samples)
 
 
 def _broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
@@ -90,6 +95,8 @@ def _dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
 def _axis_order(group: Group, sizes: Shape, strides: Sequence[Shape]) -> list[int]:
     """Outermost axis first. As in eager, results are laid out like the first input that is not broadcast."""
     order = list(range(len(sizes)))
+    if group.sums_pixels:
+        return [0, *order[2:], 1]
     long_axes = [axis for axis in order if sizes[axis] > 1]
     model = next((own for own in strides if all(own[axis] for axis in long_axes)), None)
     pointwise = group.is_pointwise

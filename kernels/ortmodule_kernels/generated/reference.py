@@ -42,12 +42,19 @@ def evaluate(group: Group, arguments: Sequence[Any], exact: bool = False) -> lis
     def assemble(output: Output) -> torch.Tensor:
         own = shape if output.wide or not shape else (*shape[:-1], 1)
         parts = [values[part].to(device).expand(own) for part in output.parts]
+        if output.by_channel:
+            return sum_pixels(parts[0], output)
         if output.summed:
             total = parts[0].unsqueeze(0).sum(tuple(range(len(own))), dtype=working)
             return total.reshape(own[-1:] if output.wide else ()).to(stored(output.dtype))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0].clone()  # a result never aliases anything
 
     return [assemble(output) for output in group.outputs]
+
+
+def sum_pixels(terms: torch.Tensor, output: Output) -> torch.Tensor:
+    axes = output.pixel_axes(terms.ndim)
+    return terms.sum(axes, keepdim=True) if axes else terms.clone()
 
 
 def _apply(step: Step, operands: list[torch.Tensor], shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

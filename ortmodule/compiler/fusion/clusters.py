@@ -7,20 +7,23 @@ depends on an open cluster, so a node may join and merge any open ones without m
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from graph_transformers.passes import effect_of
-from ortmodule.compiler.fusion.roles import Kind, Role, Shape, is_narrow, role_of
-from ortmodule.graph.values import HOST, device_of, inputs_of, is_gpu, operator_of, shape_of
+from ortmodule.compiler.fusion.roles import Kind, Role, Shape, is_by_channel, is_narrow, role_of, row_axis
+from ortmodule.graph.copying import ancestors
+from ortmodule.graph.values import HOST, device_of, dtype_of, inputs_of, is_gpu, operator_of, shape_of
+from ortmodule.operators.channels import PIXEL_SUM
 from ortmodule.operators.random import KEEP_MASK
 from ortmodule.operators.table import traits_of
 
 _MOST_NODES = 96
 _MOST_REPEATED = 12
+_SLOW = {"Div", "Erf", "Exp", "Log", "Pow", "Sigmoid", "Sqrt", "Tanh", "Reciprocal"}
 _PATIENCE = 48  # nodes that a cluster waits for; meanwhile its operands stay in memory
 
 
@@ -29,7 +32,9 @@ class Cluster:
     frame: Shape
     nodes: list[ir.Node]  # in running order. A node that is broadcast may be repeated in several clusters.
     opened: int
+    axis: int | None  # that its rows must run along
     is_open: bool = True
+    borrowed: set[ir.Node] = field(default_factory=set)  # the nodes of earlier clusters that it computes again
 
     @functools.cached_property
     def inputs(self) -> list[ir.Value]:
@@ -65,7 +70,8 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
             siblings.append(last_lone_sum.get(role.frame, node))  # such as the bias gradients of query, key and value
             last_lone_sum[role.frame] = node
 
-        own = home[node] = Cluster(role.frame, [], clock)
+        axes = (row_axis(each, roles[each]) for each in _with_repeated(node, repeated))
+        own = home[node] = Cluster(role.frame, [], clock, -1 if is_narrow(role.frame) else next(filter(None, axes), None))
         members[own] = [node]
         for neighbour in [*sources, *siblings]:
             other = home[neighbour]
@@ -73,8 +79,9 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
             if other is own or not other.is_open:
                 continue
             fits = len(members[own]) + len(members[other]) <= _MOST_NODES and clock - other.opened <= _PATIENCE
+            fits &= {own.axis, other.axis} != {1, -1}
             if fits and frame is not None and device_of(neighbour.outputs[0]) == device_of(node.outputs[0]):
-                own.frame, own.opened = frame, min(own.opened, other.opened)
+                own.frame, own.opened, own.axis = frame, min(own.opened, other.opened), own.axis or other.axis
                 home.update(dict.fromkeys(members[other], own))
                 members[own] += members.pop(other)
             elif neighbour in sources:
@@ -84,7 +91,39 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
     for cluster, own_nodes in members.items():
         everything = {each for node in own_nodes for each in _with_repeated(node, repeated)}
         cluster.nodes = sorted(everything, key=position.__getitem__)
-    return [home.get(n, n) for n in order if n not in repeated and (n not in home or n is home[n].nodes[-1])]
+    items = [home.get(n, n) for n in order if n not in repeated and (n not in home or n is home[n].nodes[-1])]
+    for cluster in (item for item in items if isinstance(item, Cluster)):
+        for node in sorted(filter(home.__contains__, _sources(cluster.nodes)), key=position.__getitem__):
+            if nodes_again := _worth_borrowing(node, home[node], cluster, home):
+                cluster.borrowed |= nodes_again
+                cluster.nodes = sorted({*cluster.nodes, *nodes_again}, key=position.__getitem__)
+    return items
+
+
+def _sources(nodes: Collection[ir.Node]) -> set[ir.Node]:
+    return {source for node in nodes for v in inputs_of(node) if (source := v.producer()) and source not in nodes}
+
+
+def _worth_borrowing(node: ir.Node, lender: Cluster, reader: Cluster, fused: Container[ir.Node]) -> set[ir.Node]:
+    """The nodes that `reader` had better run than read `node`'s result.
+
+    A sum over pixels ends a kernel, and the next one often needs the same steps on the same images.
+    """
+    result = node.outputs[0]
+    if 1 not in (lender.axis, reader.axis) or -1 in (lender.axis, reader.axis) or node in reader.nodes:
+        return set()
+    if not shape_of(result) == lender.frame == reader.frame:
+        return set()
+    known = {value for each in reader.nodes for value in (*inputs_of(each), *each.outputs)} - {result}
+    given = {value for each in lender.nodes for value in inputs_of(each) if value.producer() not in lender.nodes}
+    is_written = result.is_graph_output() or not all(user in fused for user in result.consumers())
+    for steps in set(ancestors([result], stop_at=known | given)), {node}:
+        more = {value for each in steps for value in inputs_of(each) if value.producer() not in steps} - known
+        bits = sum(dtype_of(value).bitwidth for value in more if shape_of(value) == reader.frame)
+        saves_a_write = not is_written and bits <= dtype_of(result).bitwidth and all(s.op_type not in _SLOW for s in steps)
+        if len(steps) <= _MOST_REPEATED and (not bits or saves_a_write):
+            return steps
+    return set()
 
 
 def _is_sum_on_gpu(node: ir.Node | None) -> bool:
@@ -107,7 +146,8 @@ def _common_frame(a: Shape, b: Shape) -> Shape | None:
 def _fusable_first(nodes: Sequence[ir.Node], roles: dict[ir.Node, Role]) -> Iterator[ir.Node]:
     """Each fusable node as early as it can run, to meet its operands' clusters while they are open.
 
-    Work on parameters and saved values alone goes the other way, and waits until its result is needed.
+    Work on parameters and saved values alone goes the other way, and waits until its result is needed. What reads
+    a sum over pixels keeps its place, since it would close the sum's cluster.
     """
     position = {node: index for index, node in enumerate(nodes)}
     sources = {node: {s for v in inputs_of(node) if (s := v.producer()) in position} for node in nodes}
@@ -136,7 +176,7 @@ def _fusable_first(nodes: Sequence[ir.Node], roles: dict[ir.Node, Role]) -> Iter
             yield from sorted(pulled, key=position.__getitem__)
             for user in reversed(users[node]):
                 waiting[user] -= 1
-                if not waiting[user] and user in roles:
+                if not waiting[user] and user in roles and operator_of(node) != PIXEL_SUM:
                     ready.append(user)
 
 
@@ -150,7 +190,8 @@ def _repeated(order: Sequence[ir.Node], roles: dict[ir.Node, Role]) -> dict[ir.N
             continue
         users = [user for user in node.outputs[0].consumers() if user in inside]
         broadcast = all(user in candidates or (user in roles and roles[user].frame != role.frame) for user in users)
-        if users and broadcast and (is_narrow(role.frame) or traits_of(node).cheap):
+        is_once_a_row = is_narrow(role.frame) and not is_by_channel(node.outputs[0])
+        if users and broadcast and (is_once_a_row or traits_of(node).cheap):
             candidates.add(node)
     repeated: dict[ir.Node, list[ir.Node]] = {}
     for node in order:

@@ -6,15 +6,15 @@ from graph_transformers.passes import disconnect, remove_dead_nodes
 from ortmodule.compiler.driver import rules
 from ortmodule.compiler.fusion.clusters import Cluster, find_clusters
 from ortmodule.compiler.fusion.groups import fused_nodes
-from ortmodule.compiler.fusion.roles import DECOMPOSITIONS, skip_expands
+from ortmodule.compiler.fusion.roles import DECOMPOSITIONS, generates_kernels, skip_expands
 from ortmodule.graph.cleanup import clean_up
 from ortmodule.settings import Settings
 
-_PREPARE = rules(DECOMPOSITIONS, "fusion/rules/sums.toml", "fusion/rules/columns.toml")
+_PREPARE = rules(DECOMPOSITIONS, "fusion/rules/pixels.toml", "fusion/rules/sums.toml", "fusion/rules/columns.toml")
 
 
 def fuse(graph: ir.Graph, settings: Settings) -> None:
-    if not (settings.use_triton if settings.generate_kernels is None else settings.generate_kernels):
+    if not generates_kernels(settings):
         return
     _PREPARE(graph, settings)
     skip_expands(graph)

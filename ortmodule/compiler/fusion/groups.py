@@ -12,6 +12,7 @@ from ortmodule.compiler.fusion.names import kernel_name, most_telling
 from ortmodule.compiler.fusion.roles import (
     ROW_REDUCTIONS,
     Kind,
+    is_by_channel,
     is_narrow,
     is_number,
     operands_of,
@@ -29,11 +30,13 @@ from ortmodule.graph.values import (
     device_of,
     dtype_of,
     new_value,
+    operator_of,
     rank_of,
     shape_of,
     source_of,
     type_of,
 )
+from ortmodule.operators.channels import PIXEL_SUM
 from ortmodule.operators.fused import describe
 from ortmodule.operators.table import traits_of
 from ortmodule_kernels.generated import Builder, Output, kernel_for
@@ -49,7 +52,7 @@ def fused_nodes(
     read = dict.fromkeys(v for node in cluster.nodes for v in operands_of(node) if v.producer() not in inside)
     tensors = [value for value in read if not is_number(value)]
     numbers = [value for value in read if device_of(value) == HOST]
-    results = [node.outputs[0] for node in cluster.nodes if node.outputs[0] in needed]
+    results = [node.outputs[0] for node in cluster.nodes if node.outputs[0] in needed and node not in cluster.borrowed]
     if not (results and tensors and _is_worthwhile(cluster)) or _decides_an_integer(cluster, results):
         return []
     # A kernel finds its shape by broadcasting its tensors.
@@ -57,7 +60,7 @@ def fused_nodes(
         return []
 
     b = Builder()
-    steps = {value: _argument(b, value) for value in read}
+    steps = {value: _argument(b, value, cluster) for value in read}
     outputs: dict[ir.Value, Output] = {}
     for node in cluster.nodes:
         value, operands = node.outputs[0], [steps[operand] for operand in operands_of(node)]
@@ -65,6 +68,9 @@ def fused_nodes(
         assert role is not None
         if node.op_type == "Concat":
             outputs[value] = Output(tuple(operands), dtype)
+        elif operator_of(node) == PIXEL_SUM:
+            by_sample = bool(node.attributes.get_int("by_sample"))
+            outputs[value] = Output(tuple(operands), dtype, summed=True, by_channel=True, by_sample=by_sample)
         elif role.kind is Kind.FINAL:
             wide = not is_narrow(role.frame)
             if wide and len(role.frame) - 1 in (reduced_axes(node) or ()):
@@ -90,7 +96,7 @@ def fused_nodes(
     kernel_for(group, device_of(results[0]).partition(":")[0])  # starts the compiler
     nodes = [fused]
     for old, new, output in zip(results, fused.outputs, group.outputs):
-        if output.summed and (missing := rank_of(old) - output.wide):
+        if output.summed and not output.by_channel and (missing := rank_of(old) - output.wide):
             new.name, new.shape = None, ir.Shape(shape_of(old)[missing:])
             axes = GraphBuilder(graph).sizes(range(missing))
             nodes.append(ir.node("Unsqueeze", [new, axes], outputs=[new := new_value(type_of(old), old.name)]))
@@ -98,13 +104,15 @@ def fused_nodes(
     return nodes
 
 
-def _argument(b: Builder, value: ir.Value) -> int:
+def _argument(b: Builder, value: ir.Value, cluster: Cluster) -> int:
     dtype = torch.float32 if value.dtype == DOUBLE else TORCH_DTYPES[dtype_of(value)]
     if device_of(value) == HOST:
         return b.number(dtype)
     if is_number(value) and (data := constant_of(value)) is not None:
         return b.constant(data.item(), dtype)
-    return b.tensor(dtype, wide=not any(is_narrow(shape_of(x)) for x in (value, source_of(value, "Expand") or value)))
+    source = source_of(value, "Expand") or value
+    along_channels = is_by_channel(source) and cluster.axis != -1  # a guess, which spares compiling twice
+    return b.tensor(dtype, wide=along_channels or not any(is_narrow(shape_of(x)) for x in (value, source)))
 
 
 def _is_worthwhile(cluster: Cluster) -> bool:

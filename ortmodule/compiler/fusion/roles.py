@@ -27,8 +27,10 @@ from ortmodule.graph.values import (
     shape_of,
 )
 from ortmodule.operators.arithmetic import POWERS
+from ortmodule.operators.channels import PIXEL_SUM
 from ortmodule.operators.random import KEEP_MASK
 from ortmodule.operators.table import traits_of
+from ortmodule.settings import Settings
 from ortmodule_kernels.generated import can_compile
 
 Shape = tuple[Dim, ...]
@@ -51,6 +53,10 @@ class Role(NamedTuple):
     frame: Shape  # the shape that the node loops over
 
 
+def generates_kernels(settings: Settings) -> bool:
+    return settings.use_triton if settings.generate_kernels is None else settings.generate_kernels
+
+
 @predicate
 def can_fuse(x: ir.Value) -> bool:
     """For rules: whether `x` has rows of floats on a device that kernels can be generated for."""
@@ -59,6 +65,20 @@ def can_fuse(x: ir.Value) -> bool:
 
 def is_narrow(shape: Shape) -> bool:
     return not shape or shape[-1] == 1
+
+
+def is_by_channel(value: ir.Value) -> bool:
+    """Whether it looks like one number for each channel of images, which on the CPU are channels-last."""
+    shape = shape_of(value)
+    return len(shape) > 3 and shape[1] != 1 and set(shape[2:]) == {1} and device_of(value) == "cpu"
+
+
+def row_axis(node: ir.Node, role: Role) -> int | None:
+    """The axis that a kernel's rows must run along for the sake of `node`: 1 or -1. None if any will do."""
+    if operator_of(node) == PIXEL_SUM:
+        return 1
+    has_integers = any(x.dtype == INT64 and not is_number(x) for x in operands_of(node))
+    return -1 if role.kind is not Kind.MAP or operator_of(node) == KEEP_MASK or has_integers else None
 
 
 def is_number(value: ir.Value) -> bool:
@@ -82,13 +102,15 @@ def reduced_axes(node: ir.Node) -> list[int] | None:
 
 def role_of(node: ir.Node) -> Role | None:
     operator = operator_of(node)
-    if not (traits_of(node).formula or operator in (*ROW_REDUCTIONS, "Concat")) or facts(node).contested:
+    if not (traits_of(node).formula or operator in (*ROW_REDUCTIONS, "Concat", PIXEL_SUM)) or facts(node).contested:
         return None
     result, operands = node.outputs[0], operands_of(node)
     if not _compiles(device_of(result)) or not all(_is_supported(v, node) for v in (result, *operands)):
         return None
     shape, first = shape_of(result), shape_of(operands[0])
     along_rows = bool(first) and node.attributes.get_int("axis", 0) % len(first) == len(first) - 1
+    if operator == PIXEL_SUM:
+        return None if is_narrow(first) else Role(Kind.FINAL, first)
     if operator in ROW_REDUCTIONS:
         return _reduction_role(node, first)
     if operator == "Concat":

@@ -19,7 +19,7 @@ from ortmodule.graph.values import (
 )
 from ortmodule.settings import Settings
 
-_OPERANDS = {"ortmodule::Product": 3, "ortmodule::FusedBatchNorm": 6}  # their kernels take None for the last one
+_OPERANDS = {"ortmodule::Product": 3}  # their kernels take None for the last one
 _CASTING_READERS = ("Transpose", "MatMul", "Product", "Conv", "ConvInputGrad", "ConvWeightGrad")
 _MOST_READERS = 4  # a weight that is read more often, as in a recurrent layer, is better cast once
 

@@ -26,6 +26,7 @@ from ortmodule.graph.values import (
     shape_of,
     split_at_yield,
 )
+from ortmodule.operators.channels import STATISTICS
 from ortmodule.operators.memory import behind_views
 from ortmodule.operators.random import KEEP_MASK
 from ortmodule.operators.table import bind, traits_of
@@ -172,7 +173,7 @@ def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[i
     while pending:
         value, node = pending[-1], pending.pop().producer()
         is_free = value.const_value is not None or device_of(value) == HOST or behind_views(value) in saved
-        if value in steps or is_free or (node is None and _is_small_parameter(value, values[0])):
+        if value in steps or is_free or _is_small_factor(value, values[0]):
             continue
         if node is None or effect_of(node) or len(steps) == _MOST_STEPS:
             return None
@@ -183,10 +184,10 @@ def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[i
     return steps
 
 
-def _is_small_parameter(value: ir.Value, beside: ir.Value) -> bool:
-    """Small enough that its snapshot costs less than saving `beside` would."""
+def _is_small_factor(value: ir.Value, beside: ir.Value) -> bool:
+    """A parameter or a norm's statistic, so small that saving it costs less than saving `beside` would."""
     is_small = 4 * estimated_size(shape_of(value)) <= estimated_size(shape_of(beside))
-    return is_small and is_state(value)
+    return is_small and (is_state(value) or operator_of(value.producer()) == STATISTICS)
 
 
 def _editable_by_user(graph: ir.Graph, forward: list[ir.Node]) -> set[ir.Value]:

@@ -11,7 +11,6 @@ from torch import nn
 
 from fusion_checks import Function, check
 from kernel_trials import run_candidate
-from ortmodule_kernels.convolution import batch_norm
 from ortmodule_kernels.generated import Kernel, gpu
 
 LEVELS = torch.tensor([0.1, 3.3, -7.7, 0.7, 1.9, 12345.678, -1e9, 1e-20])
@@ -63,11 +62,13 @@ def test_other_statistics_of_constants_are_eagers(function):
     check(Function(function, (4,)), (LEVELS[:4, None, None].repeat(1, 1, 3, 257),))
 
 
-def test_batch_norm_of_a_constant_channel_is_its_bias():
+def test_batch_norm_of_a_constant_channel_is_its_bias(wrap):
     x = LEVELS[:, None, None].repeat(9, 1, 31, 33).contiguous(memory_format=torch.channels_last)
-    weight, bias, options = *torch.randn(2, len(LEVELS)), batch_norm.Options(1e-12, training=True, relu=False)
-    y, mean, variance = run_candidate(batch_norm.forward, "cpp", x, weight, bias, bias, bias, None, options)
-    assert torch.equal(y, bias[:, None, None].expand_as(y)) and torch.equal(mean, LEVELS) and not variance.any()
+    model = nn.BatchNorm2d(len(LEVELS), eps=1e-12, momentum=1.0)
+    nn.init.normal_(model.bias)
+    y = wrap(model)(x)
+    assert torch.equal(y, model.bias[:, None, None].expand_as(y))
+    assert torch.equal(model.running_mean, LEVELS) and not model.running_var.any()
 
 
 @pytest.mark.parametrize(("function", "start", "stop"), [(torch.tanh, 6, 9), (torch.erf, 3, 3.9)])

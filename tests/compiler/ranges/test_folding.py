@@ -1,4 +1,4 @@
-"""Neighbours end up inside the product, convolution and batch-norm kernels, and training still matches eager."""
+"""Neighbours end up inside the product and convolution kernels, and training still matches eager."""
 
 import collections
 import copy
@@ -115,24 +115,18 @@ def residual_network():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_residuals_and_relus_go_into_batch_norms(training):
+def test_residuals_and_relus_join_batch_norms(training):
     wrapper = train(residual_network().train(training), (3, 3, 18, 22), (3, 3, 18, 22), atol=5e-5)
     counts = count(wrapper)
-    assert counts["FusedBatchNorm"] == counts["FusedBatchNormGrad"] == 4
-    assert {"Relu", "Where"}.isdisjoint(counts)
+    assert counts["NormStatistics"] == counts["NormCoefficients"] == 4 * training
+    assert {"BatchNormalization", "Relu", "Where"}.isdisjoint(counts)
     ran = {operator for operator, name in ortmodule.explain(wrapper).kernels if name in ("cpp", "winograd2")}
-    assert {"convolution", "batch_norm", "batch_norm_gradient", "max_pool", "max_pool_gradient"} <= ran
+    assert {"convolution", "max_pool", "max_pool_gradient"} <= ran
 
 
 def test_images_follow_changing_sizes_and_reach_the_user_in_eager_layout():
     wrapper = train(residual_network(), (3, 3, 18, 22), (2, 3, 15, 9), (4, 3, 11, 12), atol=5e-5)
     assert wrapper(torch.randn(2, 3, 9, 9)).is_contiguous()
-
-
-def test_a_relu_whose_input_is_needed_stays_outside():
-    model = Layers(lambda x, norm: (y := norm(x), y.relu()), norm=nn.BatchNorm1d(5))
-    (folded,) = (node for node in lowered(train(model, (7, 5))) if node.op_type == "FusedBatchNorm")
-    assert not folded.attributes.get_int("relu")
 
 
 def test_second_derivatives_of_pooling_and_convolution():

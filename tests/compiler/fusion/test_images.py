@@ -1,0 +1,137 @@
+"""Convolutional blocks on the CPU: what joins a normalization's kernels, what is saved, and parity with eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ortmodule
+from fusion_checks import Function, check, saved_for_backward
+from ortmodule_kernels import choice
+from parity import assert_parity, randn, train_step
+
+pytestmark = pytest.mark.filterwarnings("error:ortmodule does not use its kernel")
+
+C = 20
+VECTOR = (C,)
+
+
+@pytest.fixture(autouse=True)
+def untimed():
+    """Our own kernels come first, so that timing cannot hide them behind ATen."""
+    choice.set_tuning(False)
+    yield
+    choice.set_tuning(True)
+
+
+def images(*shape, channels_last=True):
+    x = torch.randn(shape) * 2 + 1
+    return (x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x).requires_grad_()
+
+
+def train(model, *batches, **tolerances):
+    """As `check`, with the gradient of the input. Gives the wrapper."""
+
+    def run(net):
+        for x in batches:
+            x = x.detach().clone().requires_grad_()
+            yield train_step(net, x), x.grad
+
+    return assert_parity(ortmodule.ORTModule, model, run, **tolerances)
+
+
+def batch_norm(x, weight, bias):
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
+def group_norm(x, weight, bias):
+    return F.group_norm(x, 5, weight, bias)
+
+
+@pytest.mark.parametrize(("norm", "activation"), [(batch_norm, F.silu), (batch_norm, F.hardswish), (group_norm, F.gelu)])
+def test_any_activation_joins_the_norm(norm, activation):
+    model = Function(lambda x, w, b: activation(norm(x, w, b) + x), VECTOR, VECTOR)
+    forward, backward = check(model, (images(3, C, 7, 9),), (images(2, C, 7, 9),))
+    assert [name.split("_")[0] for name in forward + backward] == ["norm", "fused", "fused", "norm", "fused"]
+
+
+@pytest.mark.parametrize("shape", [(7, C), (3, C, 11), (1, C, 5, 3), (2, C, 3, 1, 4)], ids=str)
+@pytest.mark.parametrize("norm", [batch_norm, group_norm])
+def test_any_rank_and_strides(norm, shape):
+    model = Function(lambda x, w, b: F.silu(norm(x, w, b)), VECTOR, VECTOR)
+    wrapper = train(model, images(*shape), images(*shape, channels_last=False), atol=5e-5)
+    assert "norm_in_parts" in ortmodule.explain(wrapper).rewrites
+
+
+def test_norms_without_weights_and_of_nothing():
+    model = Function(lambda x, w: F.group_norm(x * w, 1) + F.instance_norm(x * w, weight=w.flatten()), (C, 1, 1))
+    train(model, images(3, C, 4, 5), atol=5e-5)
+    train(Function(group_norm, VECTOR, VECTOR), images(2, C, 4, 5), images(3, C, 4, 5), images(0, C, 4, 5))
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expand, self.norm = nn.Conv2d(8, C, 1, bias=False), nn.BatchNorm2d(C)
+        self.gate, self.project = nn.Conv2d(C, C, 1), nn.Conv2d(C, 8, 1)
+
+    def forward(self, x):
+        hidden = F.silu(self.norm(self.expand(x)))
+        return self.project(hidden * self.gate(hidden.mean((2, 3), keepdim=True)).sigmoid()) + x
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_squeeze_and_excite_saves_one_image(training):
+    x = images(3, 8, 37, 33)
+    wrapper = train(Excited().train(training), x, images(2, 8, 37, 33), atol=1e-4)
+    assert sum(saved.shape[1:] == (C, 37, 33) for saved in saved_for_backward(wrapper, x)) == 1
+    assert not any("reduce_mean" in program for program in ortmodule.explain(wrapper).programs)
+
+
+def test_a_kernel_writes_over_nothing_that_is_read_later():
+    def run(net):
+        x = randn(2, 8, 9, 9).requires_grad_()
+        y = net(x)
+        for _ in range(2):
+            yield y, torch.autograd.grad(y, [x, *net.parameters()], torch.ones_like(y), retain_graph=True)
+
+    wrapper = assert_parity(ortmodule.ORTModule, Excited(), run, atol=1e-4)
+    assert any("spare" in node.attributes for plan in ortmodule.wrapper.session_of(wrapper).record.plans for program in plan.programs for node in program.graph)
+
+
+@pytest.mark.parametrize("norm", [batch_norm, group_norm])
+def test_second_derivatives(norm):
+    def run(net):
+        x = randn(3, C, 4, 5).requires_grad_()
+        (dx,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+        dx.square().sum().backward()
+        yield dx, x.grad
+
+    model = Function(lambda x, w, b: F.silu(norm(x, w, b)), VECTOR, VECTOR)
+    assert_parity(ortmodule.ORTModule, model, run, rtol=1e-3, atol=1e-4)
+
+
+LAYERS = {
+    "sequences": (lambda: nn.Conv1d(C, 9, 3, stride=2, padding=1), (C, 23), "direct"),
+    "dilated sequences": (lambda: nn.Conv1d(C, C, 3, padding=5, dilation=4, groups=C), (C, 41), "depthwise"),
+    "groups": (lambda: nn.Conv2d(C, 14, 3, groups=2), (C, 7, 6), "direct"),
+    "transposed": (lambda: nn.ConvTranspose2d(C, 14, (4, 3), 2, 1, output_padding=(0, 1), groups=2), (C, 5, 4), "direct"),
+    "transposed sequences": (lambda: nn.ConvTranspose1d(C, 7, 5, 3, 2, 2, dilation=2), (C, 9), "direct"),
+    "volumes": (lambda: nn.Conv3d(C, 6, 2), (C, 3, 4, 5), "aten"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_kinds_of_convolution(name):
+    build, shape, kernel = LAYERS[name]
+    wrapper = train(build(), *(images(batch, *shape, channels_last=batch == 3) for batch in (2, 3)), atol=5e-5)
+    ran = {operator for operator, candidate in ortmodule.explain(wrapper).kernels if candidate == kernel}
+    assert {"convolution", "convolution_input_gradient", "convolution_weight_gradient"} <= ran
+    assert wrapper(torch.randn(2, *shape)).is_contiguous()
+    train(build(), images(0, *shape))
+
+
+@pytest.mark.parametrize(("activation", "kernel"), [(nn.ReLU, "winograd2"), (nn.SiLU, "winograd4")])
+def test_forward_keeps_the_exact_tiles_before_a_corner(activation, kernel):
+    wrapper = train(nn.Sequential(nn.Conv2d(16, 16, 3), activation()), images(1, 16, 8, 8), atol=5e-5)
+    assert ("convolution", kernel) in ortmodule.explain(wrapper).kernels
