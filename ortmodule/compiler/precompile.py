@@ -76,7 +76,9 @@ def _convolution_sources(node: ir.Node, dtype: torch.dtype, trains: bool) -> lis
         return []
     if channels == 1 and node.attributes.get_int("group", 1) > 1:
         return [depthwise.source(dtype, taps[-1], strides[-1])] if depthwise.fits(taps[-1], strides[-1]) else []
-    general = [cpp_source(name, dtype) for name in ("interleave.cpp", "direct.cpp" if dtype == torch.float32 else "unfold.cpp")]
+    general = [
+        cpp_source(name, dtype) for name in ("interleave.cpp", "direct.cpp" if dtype == torch.float32 else "unfold.cpp")
+    ]
     return general + (_sources("Winograd", dtype, trains) if taps == [3, 3] and set(strides) == {1} else [])
 
 

@@ -18,7 +18,9 @@ from ortmodule_kernels.convolution import norms
 
 # From x, weight and bias to y and the results of STATISTICS. It exists only to be differentiated.
 NORMALIZATION = "ortmodule::Normalization"
-STATISTICS, COEFFICIENTS, PIXEL_SUM = (f"ortmodule::{name}" for name in ("NormStatistics", "NormCoefficients", "PixelSum"))
+STATISTICS, COEFFICIENTS, PIXEL_SUM = (
+    f"ortmodule::{name}" for name in ("NormStatistics", "NormCoefficients", "PixelSum")
+)
 
 
 @kernel(PIXEL_SUM)

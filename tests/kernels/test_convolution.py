@@ -110,7 +110,9 @@ def check_direct_convolutions(count):
     draw = random.Random(0).choice
     for _ in range(count):
         groups, inputs, outputs = draw([1, 1, 3]), draw([3, 6, 17, 40, 150]), draw([1, 16, 35, 70, 130])
-        taps, stride, padding, dilation = ((draw(sizes), draw(sizes)) for sizes in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 4], [1, 1, 2]))
+        taps, stride, padding, dilation = (
+            (draw(sizes), draw(sizes)) for sizes in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 4], [1, 1, 2])
+        )
         image = torch.randn(draw([1, 3]), groups * inputs + 2, draw([9, 14]), draw([9, 37]))
         image = draw([channels_last(image)[:, 2:], image[:, 2:].contiguous()])
         weight, geometry = torch.randn(groups * outputs, inputs, *taps), Geometry(stride, padding, dilation, groups)
@@ -129,7 +131,9 @@ def check_depthwise_convolutions(dtype, *rows):
     for taps, stride in rows * 12:
         channels, gap = draw([1, 16, 37]), draw([1, 3]) if stride == 1 else 1
         image = torch.randn(draw([1, 3]), channels, draw([7, 12]), (taps - 1) * gap + draw([1, 9, 40])).to(dtype)
-        geometry = Geometry((draw([1, 2, 3]), stride), (draw([0, 2]), draw([0, 1, 2, 5])), (draw([1, 2]), gap), channels)
+        geometry = Geometry(
+            (draw([1, 2, 3]), stride), (draw([0, 2]), draw([0, 1, 2, 5])), (draw([1, 2]), gap), channels
+        )
         check_convolution("depthwise", image, torch.randn(channels, 1, draw([1, 4]), taps), geometry)
 
 

@@ -222,7 +222,7 @@ extern "C" i64 convolve(const Problem* given, bool backward, const float* from, 
     float *packed = scratch + omp_get_thread_num() * own_size, *zeros = packed + packed_size;
     __builtin_memset(zeros, 0, depth * sizeof *zeros);
     Term terms[taps];
-    i64 starts[divide_up(plan.panels, plan.chunks) + 1];
+    i64* starts = (i64*)__builtin_alloca((plan.panels + 1) * sizeof(i64));  // the columns of a chunk's panels
     const Share tasks(p.groups * plan.chunks * plan.slices);
     for (i64 task = tasks.begin; task < tasks.end; task++) {
       const i64 slice = task % plan.slices, group = task / plan.slices / plan.chunks;

@@ -53,7 +53,11 @@ def weight_gradient(image: Tensor, weight: Tensor, grad: Tensor, geometry: Geome
 
 
 def _correlate(image: Tensor, filters: torch.Size, grad: Tensor, geometry: Geometry) -> Tensor:
-    image, grad, result = with_adjacent_channels(image), with_adjacent_channels(grad), buffers.empty(filters, image.dtype)
+    image, grad, result = (
+        with_adjacent_channels(image),
+        with_adjacent_channels(grad),
+        buffers.empty(filters, image.dtype),
+    )
     _launch(image, filters, grad, geometry, None, image, grad, result)
     return result
 
@@ -72,7 +76,12 @@ def _joined(image: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Tensor, 
 
 
 def _launch(
-    image: Tensor, filters: torch.Size, result: Tensor, geometry: Geometry, backward: bool | None, *tensors: Tensor | None
+    image: Tensor,
+    filters: torch.Size,
+    result: Tensor,
+    geometry: Geometry,
+    backward: bool | None,
+    *tensors: Tensor | None,
 ) -> None:
     """`backward` is None for the filters' gradient."""
     problem, work = _problem(image.shape, image.stride(), filters, result.stride(), geometry)
@@ -90,7 +99,15 @@ def _problem(
     """`Problem` of direct.cpp, and how much work it is."""
     size = geometry.result_size(images, filters)
     windows = describe_windows((images[0], filters[1], *images[2:]), size, filters[2:], *geometry[:3])
-    fields = *windows, filters[0] // geometry.groups, geometry.groups, strides[0], *strides[2:], results[0], *results[2:]
+    fields = (
+        *windows,
+        filters[0] // geometry.groups,
+        geometry.groups,
+        strides[0],
+        *strides[2:],
+        results[0],
+        *results[2:],
+    )
     work = images[0] * size[0] * size[1] * filters.numel() // _MULTIPLICATIONS_PER_ELEMENT
     return (c_int64 * len(fields))(*fields), work
 

@@ -51,7 +51,9 @@ def window_refusal(image: Tensor, weight: Tensor, geometry: Geometry) -> str | N
         return "not two-dimensional"
     if image.shape[1] != weight.shape[1] * geometry.groups or not weight.numel():
         return "the filters do not fit the channels"
-    return cpp_refusal(image) or (None if min(geometry.result_size(image.shape, weight.shape)) > 0 else "no window fits")
+    return cpp_refusal(image) or (
+        None if min(geometry.result_size(image.shape, weight.shape)) > 0 else "no window fits"
+    )
 
 
 def image_class(images: Tensor) -> tuple[Hashable, ...]:

@@ -39,7 +39,7 @@ def _aten_statistics(x: Tensor, weight: Tensor, bias: Tensor, groups: int, epsil
 def _aten_coefficients(
     sums: Tensor, products: Tensor, weight: Tensor, variance: Tensor, pixels: int, groups: int, epsilon: float
 ) -> Four:
-    """Offset, slope, and the gradients of weight and bias, from the sums of `dy` and `dy * (x - mean)` over `pixels`."""
+    """Offset, slope, and the gradients of weight and bias, from `dy` and `dy * (x - mean)` summed over `pixels`."""
     factor, width = (variance + epsilon).rsqrt(), len(weight) // (groups or len(weight))
 
     def mean_in_group(total: Tensor) -> Tensor:
@@ -99,7 +99,9 @@ def _cpp_coefficients(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(sets: int, pixels: int, channels: int, rank: int, groups: int, epsilon: float) -> tuple[Any, Callable[[], Tensor]]:
+def _plan(
+    sets: int, pixels: int, channels: int, rank: int, groups: int, epsilon: float
+) -> tuple[Any, Callable[[], Tensor]]:
     norm = _Norm(sets, pixels, channels, channels // (groups or channels), epsilon)
     return ctypes.pointer(norm), buffers.allocator((sets, channels, *[1] * (rank - 2)), torch.float32)
 

@@ -114,7 +114,9 @@ class Kernel:
         free = [] if self.group.find(*REDUCTIONS) or layout.copies else list(spare)
         taken = {}
         for position, (output, result) in enumerate(zip(self.group.outputs, layout.results)):
-            fitting = (i for i in free if (tensors[i].shape, tensors[i].stride(), tensors[i].dtype) == (*result, output.dtype))
+            fitting = (
+                i for i in free if (tensors[i].shape, tensors[i].stride(), tensors[i].dtype) == (*result, output.dtype)
+            )
             if not output.summed and len(output.parts) == 1 and (found := next(fitting, None)) is not None:
                 taken[position] = found
                 free.remove(found)

@@ -1,14 +1,13 @@
 """Prepares convolutional networks for the CPU's kernels."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from graph_transformers.inference import constant_of
-from graph_transformers.passes import remove_dead_nodes
 from ortmodule.compiler.fusion.roles import can_fuse, generates_kernels
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOAT, Type, device_of, dtype_of, inputs_of, operator_of, rank_of, shape_of, type_of
@@ -22,30 +21,24 @@ _HAS_CORNERS = re.compile("relu|max(?<!softmax)|min|abs|cl[ia]m?p|less|greater|h
 
 def open_norms(graph: ir.Graph, settings: Settings) -> Iterator[str]:
     """Batch and group normalization become nodes whose gradient is mostly elementwise."""
-    for node in graph if generates_kernels(settings) else ():
-        name, operator = aten_name(node) or operator_of(node), operator_of(node)
-        if name not in _NORMS or not contests.CANDIDATES.keys().isdisjoint([operator, f"ortmodule::{operator}Grad"]):
-            continue
-        if device_of(x := inputs_of(node)[0]) == "cpu" and can_fuse(x):
-            g = Builder.beside(node)
-            if results := _NORMS[name](g, node, *node.inputs):
-                for old, new in zip(node.outputs, results):
-                    _replace(old, new)
-                graph.remove(node, safe=True)
-                yield "norm_in_parts"
+    for node in graph:
+        rewrite = _NORMS.get(aten_name(node) or operator_of(node))
+        if rewrite and _can_open(node, settings) and (results := rewrite(Builder.beside(node), node, *node.inputs)):
+            _replace(node, results)
+            yield "norm_in_parts"
 
 
-def split_norms(graph: ir.Graph, _: Settings) -> None:
+def split_norms(graph: ir.Graph, settings: Settings) -> None:
     """Once it has its gradient, a normalization is its statistics and elementwise work, which backward may repeat."""
     for node in graph:
         if operator_of(node) == NORMALIZATION:
-            g, (y, *old) = Builder.beside(node), node.outputs
-            new = g.node(STATISTICS, node.inputs, list(map(type_of, old)), **node.attributes).outputs
-            mean, _variance, scale, shift = new
-            for before, after in zip([y, *old], [_scaled(g, inputs_of(node)[0], mean, scale, shift), *new]):
-                _replace(before, after)
-            graph.remove(node, safe=True)
-    remove_dead_nodes(graph)
+            g, types = Builder.beside(node), list(map(type_of, node.outputs[1:]))
+            mean, variance, scale, shift = g.node(STATISTICS, node.inputs, types, **node.attributes).outputs
+            _replace(node, [_scaled(g, inputs_of(node)[0], mean, scale, shift), mean, variance, scale, shift])
+        elif operator_of(node) == "BatchNormalization" and len(node.outputs) == 1 and _can_open(node, settings):
+            g, (x, weight, bias, mean, variance) = Builder.beside(node), inputs_of(node)
+            scale = g.Div(weight, g.Sqrt(g.Add(variance, node.attributes.get_float("epsilon", 1e-5)), like=variance))
+            _replace(node, [_scaled(g, x, *(g.reshape(v, _by_channel(x, 1).shape) for v in (mean, scale, bias)))])
 
 
 def mark_smooth_convolutions(graph: ir.Graph, _: Settings) -> None:
@@ -58,15 +51,17 @@ def mark_smooth_convolutions(graph: ir.Graph, _: Settings) -> None:
             facts(node).smooth = True
 
 
-def _batch_norm(g: Builder, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value, *running: ir.Value) -> Any:
-    epsilon, (mean, variance) = node.attributes.get_float("epsilon", 1e-5), running
-    if not node.attributes.get_int("training_mode"):
-        scale = g.Div(weight, g.Sqrt(g.Add(variance, epsilon), like=variance))
-        return [_scaled(g, x, *(g.reshape(each, _by_channel(x, 1).shape) for each in (mean, scale, bias)))]
-    if node.attributes.get_float("momentum", 0.9):
+def _can_open(node: ir.Node, settings: Settings) -> bool:
+    operator, x = operator_of(node), inputs_of(node)[0]
+    is_contested = operator in contests.CANDIDATES or f"ortmodule::{operator}Grad" in contests.CANDIDATES
+    return generates_kernels(settings) and not is_contested and device_of(x) == "cpu" and can_fuse(x)
+
+
+def _batch_norm(g: Builder, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value, *_: ir.Value) -> Any:
+    if not node.attributes.get_int("training_mode") or node.attributes.get_float("momentum", 0.9):
         return None
-    y, *statistics = _normalize(g, x, weight, bias, 0, epsilon)
-    return [y, *(g.reshape(each, shape_of(mean)) for each in statistics)]
+    y, mean, variance, *_rest = _normalize(g, x, weight, bias, 0, node.attributes.get_float("epsilon", 1e-5))
+    return [y, g.reshape(mean, shape_of(weight)), g.reshape(variance, shape_of(weight))]
 
 
 def _group_norm(g: Builder, node: ir.Node, x: ir.Value, *arguments: ir.Value | None) -> Any:
@@ -74,7 +69,10 @@ def _group_norm(g: Builder, node: ir.Node, x: ir.Value, *arguments: ir.Value | N
     if (count := constant_of(groups)) is None or (small := constant_of(epsilon)) is None:
         return None
     vector = Type(FLOAT, shape_of(x)[1:2], "cpu")
-    weight, bias = g.cast(weight, FLOAT) if weight else g.full(vector, 1), g.cast(bias, FLOAT) if bias else g.full(vector, 0)
+    weight, bias = (
+        g.cast(weight, FLOAT) if weight else g.full(vector, 1),
+        g.cast(bias, FLOAT) if bias else g.full(vector, 0),
+    )
     return _normalize(g, x, weight, bias, int(count), float(small))
 
 
@@ -94,7 +92,10 @@ def _scaled(g: Builder, x: ir.Value, mean: ir.Value, scale: ir.Value, shift: ir.
     return g.cast(g.Add(g.Mul(g.Sub(g.widen(x), mean), scale), shift), dtype_of(x))
 
 
-def _replace(old: ir.Value, new: ir.Value) -> None:
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    new.name, old.name = old.name, None
-    facts(new).copy_from(old)
+def _replace(node: ir.Node, results: Sequence[ir.Value]) -> None:
+    for old, new in zip(node.outputs, results):
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name, old.name = old.name, None
+        facts(new).copy_from(old)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)

@@ -71,7 +71,9 @@ def find_clusters(nodes: Sequence[ir.Node]) -> list[Cluster | ir.Node]:
             last_lone_sum[role.frame] = node
 
         axes = (row_axis(each, roles[each]) for each in _with_repeated(node, repeated))
-        own = home[node] = Cluster(role.frame, [], clock, -1 if is_narrow(role.frame) else next(filter(None, axes), None))
+        own = home[node] = Cluster(
+            role.frame, [], clock, -1 if is_narrow(role.frame) else next(filter(None, axes), None)
+        )
         members[own] = [node]
         for neighbour in [*sources, *siblings]:
             other = home[neighbour]
@@ -120,7 +122,9 @@ def _worth_borrowing(node: ir.Node, lender: Cluster, reader: Cluster, fused: Con
     for steps in set(ancestors([result], stop_at=known | given)), {node}:
         more = {value for each in steps for value in inputs_of(each) if value.producer() not in steps} - known
         bits = sum(dtype_of(value).bitwidth for value in more if shape_of(value) == reader.frame)
-        saves_a_write = not is_written and bits <= dtype_of(result).bitwidth and all(s.op_type not in _SLOW for s in steps)
+        saves_a_write = (
+            not is_written and bits <= dtype_of(result).bitwidth and all(s.op_type not in _SLOW for s in steps)
+        )
         if len(steps) <= _MOST_REPEATED and (not bits or saves_a_write):
             return steps
     return set()

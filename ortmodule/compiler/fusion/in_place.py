@@ -30,4 +30,6 @@ def mark_spare_operands(graph: ir.Graph, _: Settings) -> None:
 
 def _is_unshared(value: ir.Value) -> bool:
     nodes = [value.producer(), *value.consumers()]
-    return not value.is_graph_output() and all(n and operator_of(n) in _FORGETFUL and not facts(n).contested for n in nodes)
+    return not value.is_graph_output() and all(
+        n and operator_of(n) in _FORGETFUL and not facts(n).contested for n in nodes
+    )

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusion_checks import Function, check
-from kernel_trials import run_candidate
 from ortmodule_kernels.generated import Kernel, gpu
 
 LEVELS = torch.tensor([0.1, 3.3, -7.7, 0.7, 1.9, 12345.678, -1e9, 1e-20])
@@ -51,8 +50,6 @@ def test_layer_norm_far_from_zero_is_as_exact_as_eagers(wrap):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, w: F.group_norm(x, 4, w, eps=1e-12),
-        lambda x, w: F.instance_norm(x, weight=w, eps=1e-12),
         lambda x, w: F.layer_norm(x, x.shape[2:], eps=1e-12) * w[0],
         lambda x, w: x.var(-1) * w[0] * 1e12,
         lambda x, w: x.std(-1) * w[0] * 1e6,
@@ -60,6 +57,17 @@ def test_layer_norm_far_from_zero_is_as_exact_as_eagers(wrap):
 )
 def test_other_statistics_of_constants_are_eagers(function):
     check(Function(function, (4,)), (LEVELS[:4, None, None].repeat(1, 1, 3, 257),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w, b: F.group_norm(x, 8, w, b, 1e-12), lambda x, w, b: F.instance_norm(x, None, None, w, b, eps=1e-12)],
+)
+def test_a_constant_group_is_its_bias(wrap, function):
+    """Eager magnifies its own rounding there."""
+    model = Function(function, (8,), (8,))
+    y = wrap(model)(LEVELS[:, None, None].repeat(2, 1, 3, 257))
+    assert torch.equal(y, model.weights[1][:, None, None].expand_as(y))
 
 
 def test_batch_norm_of_a_constant_channel_is_its_bias(wrap):

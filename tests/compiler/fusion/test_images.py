@@ -48,7 +48,9 @@ def group_norm(x, weight, bias):
     return F.group_norm(x, 5, weight, bias)
 
 
-@pytest.mark.parametrize(("norm", "activation"), [(batch_norm, F.silu), (batch_norm, F.hardswish), (group_norm, F.gelu)])
+@pytest.mark.parametrize(
+    ("norm", "activation"), [(batch_norm, F.silu), (batch_norm, F.hardswish), (group_norm, F.gelu)]
+)
 def test_any_activation_joins_the_norm(norm, activation):
     model = Function(lambda x, w, b: activation(norm(x, w, b) + x), VECTOR, VECTOR)
     forward, backward = check(model, (images(3, C, 7, 9),), (images(2, C, 7, 9),))
@@ -96,7 +98,12 @@ def test_a_kernel_writes_over_nothing_that_is_read_later():
             yield y, torch.autograd.grad(y, [x, *net.parameters()], torch.ones_like(y), retain_graph=True)
 
     wrapper = assert_parity(ortmodule.ORTModule, Excited(), run, atol=1e-4)
-    assert any("spare" in node.attributes for plan in ortmodule.wrapper.session_of(wrapper).record.plans for program in plan.programs for node in program.graph)
+    assert any(
+        "spare" in node.attributes
+        for plan in ortmodule.wrapper.session_of(wrapper).record.plans
+        for program in plan.programs
+        for node in program.graph
+    )
 
 
 @pytest.mark.parametrize("norm", [batch_norm, group_norm])
@@ -115,7 +122,11 @@ LAYERS = {
     "sequences": (lambda: nn.Conv1d(C, 9, 3, stride=2, padding=1), (C, 23), "direct"),
     "dilated sequences": (lambda: nn.Conv1d(C, C, 3, padding=5, dilation=4, groups=C), (C, 41), "depthwise"),
     "groups": (lambda: nn.Conv2d(C, 14, 3, groups=2), (C, 7, 6), "direct"),
-    "transposed": (lambda: nn.ConvTranspose2d(C, 14, (4, 3), 2, 1, output_padding=(0, 1), groups=2), (C, 5, 4), "direct"),
+    "transposed": (
+        lambda: nn.ConvTranspose2d(C, 14, (4, 3), 2, 1, output_padding=(0, 1), groups=2),
+        (C, 5, 4),
+        "direct",
+    ),
     "transposed sequences": (lambda: nn.ConvTranspose1d(C, 7, 5, 3, 2, 2, dilation=2), (C, 9), "direct"),
     "volumes": (lambda: nn.Conv3d(C, 6, 2), (C, 3, 4, 5), "aten"),
 }
