@@ -184,6 +184,21 @@ def _convolution(d, x):
     return f"F.conv{rank}d({x}, {weight}, {d.maybe_weight(filters)}, {window}, {groups})"
 
 
+def _transposed_convolution(d, x):
+    rank, groups = len(x.shape) - 2, d.one(1, 1, 2, x.shape[1])
+    if rank not in (1, 2):
+        raise ValueError("not a batch of sequences or images")
+    filters = d.one(1, d.size())
+    weights = d.weight(x.shape[1], filters, *(d.one(1, 2, 3) for _ in range(rank))), d.maybe_weight(groups * filters)
+    window = d.one(1, 2, 2, 3), d.one(0, 1), d.one(0, 0, 1), groups, d.one(1, 1, 2)
+    return f"F.conv_transpose{rank}d({', '.join(map(str, (x, *weights, *window)))})"
+
+
+def _squeeze_and_excite(d, x):
+    image = f"F.silu({x}.contiguous(memory_format=torch.channels_last))"
+    return f"{image} * {image}.{d.one('mean', 'sum')}({d.one((2, 3), (0, 2, 3))}, keepdim=True).sigmoid()"
+
+
 def _max_pool(d, x):
     size, dilation = d.one(2, 3, (1, 2), (3, 2)), d.one(1, 1, 2)
     # A padded window can miss an image that is smaller than its dilation. Torch's backward then writes out of bounds.
@@ -248,7 +263,7 @@ STEPS = {
     "product": PRODUCTS,
     "norm": NORMS,
     "attention": [_attention, _spelled_out_attention, _attention_with_heads],
-    "convolution": [_convolution, lambda d, x: f"F.conv_transpose2d({x}, {d.weight(x.shape[1], 3, 2, 3)}, stride=2)"],
+    "convolution": [_convolution, _transposed_convolution, _squeeze_and_excite],
     "pool": POOLS,
     "loss": LOSSES,
     "block": BLOCKS,

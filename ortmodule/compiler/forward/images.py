@@ -58,7 +58,7 @@ def _can_open(node: ir.Node, settings: Settings) -> bool:
 
 
 def _batch_norm(g: Builder, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value, *_: ir.Value) -> Any:
-    if not node.attributes.get_int("training_mode") or node.attributes.get_float("momentum", 0.9):
+    if not node.attributes.get_int("training_mode") or node.attributes.get_float("momentum", 0.9) != 0:
         return None
     y, mean, variance, *_rest = _normalize(g, x, weight, bias, 0, node.attributes.get_float("epsilon", 1e-5))
     return [y, g.reshape(mean, shape_of(weight)), g.reshape(variance, shape_of(weight))]
