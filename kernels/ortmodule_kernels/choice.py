@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import buffers, cache, toolchain
+from . import buffers, cache, scheduling, toolchain
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _log = logging.getLogger("ortmodule.kernels")
@@ -330,10 +330,12 @@ class _Trial:
 
     def _run(self, candidate: Candidate) -> Any:
         self._wait_for_gpus()
-        start = time.perf_counter()
+        before, start = scheduling.read(), time.perf_counter()
         result = candidate.run(*self.args, **self.kwargs)
         self._wait_for_gpus()
-        self.seconds[candidate.name] = min(time.perf_counter() - start, self.seconds.get(candidate.name, math.inf))
+        seconds = time.perf_counter() - start
+        seconds = seconds if self.gpus else scheduling.without_waits(seconds, before)  # a GPU works on meanwhile
+        self.seconds[candidate.name] = min(seconds, self.seconds.get(candidate.name, math.inf))
         return result
 
     def _wait_for_gpus(self) -> None:

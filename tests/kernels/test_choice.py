@@ -16,7 +16,7 @@ class Bench:
     """Operators that double their argument, on a clock that only they advance."""
 
     def __init__(self):
-        self.now = 0.0
+        self.now = self.waited = 0.0
         self.runs = collections.Counter()
 
     def costing(self, name, seconds, function=lambda x: x * 2):
@@ -38,6 +38,7 @@ class Bench:
 def bench(monkeypatch):
     bench = Bench()
     monkeypatch.setattr(choice, "time", types.SimpleNamespace(perf_counter=lambda: bench.now))
+    monkeypatch.setattr(choice.scheduling, "read", lambda: choice.scheduling.Reading(0.0, bench.waited))
     return bench
 
 
@@ -65,6 +66,14 @@ def test_a_hiccup_does_not_cost_the_first_candidate_its_place(bench):
     delays = [1.0, 1.0]
     operator = bench.operator(a=(1e-4, lambda x: bench.costing("hiccup", delays.pop() if delays else 0)(x)), b=5e-4)
     assert operator.select(X).name == "a"
+
+
+def test_waiting_for_a_core_does_not_count(bench):
+    def stopped(x):
+        bench.now, bench.waited = bench.now + 3e-3, bench.waited + 3e-3
+        return x * 2
+
+    assert bench.operator(a=(1e-4, stopped), b=5e-4).select(X).name == "a"
 
 
 def test_only_an_upset_waits_for_the_compiler_that_may_have_caused_it(bench, monkeypatch):
