@@ -59,6 +59,7 @@ PROGRAMS = {
     "2_find.toml": [(attention, *[HEADS] * 3, (4, 5, 5))],
     "3_simplify.toml": [(grouped_attention, *[HEADS] * 3)],
     "activations.toml": [LAYERS["bias with gelu"], LAYERS["bias with tanh gelu"]],
+    "adapters.toml": [(lambda x, a, b: x + F.linear(F.linear(x, a), b) * 0.3, X, (4, 38), (38, 4))],
     "add_rows.toml": [(lambda table: F.embedding(LABELS.abs() % 5, table) @ table.T, (5, 38))],
     "pixels.toml": [(pixels, HEADS, (4, 1, 1), (5, 5, 1, 1), (5,))],
     "convolutions.toml": [(halved_convolution, HEADS, (3, 4, 3, 3))],
