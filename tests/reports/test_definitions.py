@@ -123,8 +123,9 @@ def heads(m, x):
     capped = 3 * torch.tanh(m.first(hidden) / 2)
     smooth = F.cross_entropy(capped, labels, m.classes.detach().exp(), ignore_index=-1, label_smoothing=0.2)
     each = F.cross_entropy(m.second(hidden) * 0.5, labels, ignore_index=-1, reduction="none")
+    soft = F.cross_entropy(m.fourth(hidden), (x[:, :1] * torch.arange(1024)).detach().cos().square() / 400)
     logits = m.third(hidden)
-    return smooth, each, F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum"), logits, m.classes * 2
+    return smooth, each, soft, F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum"), logits, m.classes * 2
 
 
 def images(m, x):
@@ -192,7 +193,8 @@ def convolutions():
 
 
 def projections():
-    return Net(heads, gain=(4,), classes=(1024,), **{name: nn.Linear(4, 1024) for name in ("first", "second", "third")})
+    layers = {name: nn.Linear(4, 1024) for name in ("first", "second", "third", "fourth")}
+    return Net(heads, gain=(4,), classes=(1024,), **layers)
 
 
 # A model, the shape of one example, and the operators that its graph must hold.

@@ -4,6 +4,8 @@ With z the logits of a row, y its label, w the class weights, C their number and
 
     loss = (1 - e) w[y] (logsumexp(z) - z[y]) + e / C sum(w (logsumexp(z) - z))
 
+With soft targets p in place of a label, as in distillation, it is sum(p (logsumexp(z) - z)).
+
 Blocks run across the classes, not the rows: each then finishes its own part of the weight's gradient, which is written
 once. Logits that the caller has are read where they are. Others are computed in forward, and again in backward
 unless `head_start.py` has a way around that.
@@ -130,4 +132,6 @@ def _may_fail(operands: Operands) -> Tensor:
     x, weight, bias, labels, *_ = operands
     known = labels.clamp(0, len(weight) - 1)
     probe = x.sum(1, dtype=torch.float32) + (0 if bias is None else bias[known])
+    if operands.targets is not None:  # every class counts
+        probe = probe + operands.targets.sum(1) + (0 if bias is None else bias.sum(dtype=torch.float32))
     return (known != labels) | ~probe.isfinite()

@@ -17,7 +17,7 @@ class Block(NamedTuple):
     z: Tensor  # [rows, classes]. Unless the options say that the logits are given, not yet scaled or capped
     labels: Tensor  # [rows, 1], as floats
     numbers: Tensor  # [classes], as floats
-    weights: Tensor | None  # [classes], if smoothing reads them
+    weights: Tensor | None  # [classes], if smoothing reads them; or the targets, [rows, classes]
 
     def dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
         return self.z.dtype, None if self.weights is None else self.weights.dtype
@@ -27,7 +27,10 @@ class Block(NamedTuple):
 
 
 def statistics(block: Block, options: Options) -> list[Tensor]:
-    """Of each row: its peak, the sum of exp(z - peak), the label's logit or 0, and for smoothing the weighted sum."""
+    """Of each row: its peak, the sum of exp(z - peak), the label's logit or 0, and for smoothing the weighted sum.
+
+    With targets, the last two are their sum, and their sum times z - peak.
+    """
     return block.run(statistics_group(*block.dtypes(), options))
 
 
@@ -54,7 +57,11 @@ def statistics_group(
     b = Builder()
     z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
     peak = b.apply("maximum", b.apply("max", z), b.tensor(_FLOAT, wide=False) if shares_dtype else b.constant(LOWEST))
-    summands = [b.apply("exp", b.apply("sub", z, peak)), b.apply("where", is_label, z, b.constant(0))]
+    summands = [b.apply("exp", centred := b.apply("sub", z, peak))]
+    if options.has_targets and weights is not None:
+        summands += [weights, b.apply("mul", centred, weights)]
+    else:
+        summands.append(b.apply("where", is_label, z, b.constant(0)))
     if options.smoothing:
         summands.append(z if weights is None else b.apply("mul", z, weights))
     results = [peak, *(b.apply("sum", summand) for summand in summands)]
@@ -78,8 +85,9 @@ def gradient_group(
     z, is_label, weights = _inputs(b, dtype, weights_dtype, options)
     peak, for_softmax, for_label, for_all = (b.tensor(_FLOAT, wide=False) for _ in range(4))
     dz = b.apply("mul", b.apply("exp", b.apply("sub", z, peak)), for_softmax)
-    dz = b.apply("sub", dz, b.apply("where", is_label, for_label, b.constant(0)))
-    if options.smoothing:
+    if not options.has_targets:
+        dz = b.apply("sub", dz, b.apply("where", is_label, for_label, b.constant(0)))
+    if options.smoothing or options.has_targets:
         dz = b.apply("sub", dz, for_all if weights is None else b.apply("mul", for_all, weights))
     if through_cap:
         dz = _times(b, _times_slope(b, dz, z, options), options.scale * (options.cap or 1))

@@ -18,6 +18,7 @@ class Options:
     cap: float = 0.0
     wide_bias: bool = False  # it is added in float32, to a product of 16 bits
     has_logits: bool = False
+    has_targets: bool = False
     skips_rows: bool = True
 
 
@@ -28,15 +29,24 @@ class Operands(NamedTuple):
     labels: Tensor  # [rows]
     class_weights: Tensor | None
     logits: Tensor | None  # [rows, classes], after scaling and capping
+    targets: Tensor | None = None  # [rows, classes]: soft labels. `labels` then only tell which rows are ignored
 
 
 def reference(operands: Operands, options: Options) -> Tensor:
-    x, weight, bias, labels, class_weights, logits = operands
+    x, weight, bias, labels, class_weights, logits, targets = operands
     if logits is None:
         inner_bias = None if bias is None or options.wide_bias else bias.to(x.dtype)
         logits = torch.nn.functional.linear(x, weight.to(x.dtype), inner_bias).float()
         logits = (logits + bias if bias is not None and options.wide_bias else logits) * options.scale
         logits = options.cap * logits.tanh() if options.cap else logits
+    if targets is not None:
+        count = labels != options.ignore_index
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none").where(count, 0)
+        return (
+            losses
+            if options.reduction == "none"
+            else losses.sum() / (count.sum() if options.reduction == "mean" else 1)
+        )
     return torch.nn.functional.cross_entropy(
         logits.float(),
         labels,

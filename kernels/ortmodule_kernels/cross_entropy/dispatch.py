@@ -18,7 +18,7 @@ _ROWS, _WIDTH, _CLASSES, _STEP = 8, 16, 400, 256  # of the sample
 
 
 def back_end(problem: Problem) -> ModuleType:
-    if not (problem.rows.is_cuda and len(problem.rows)):
+    if not (problem.rows.is_cuda and len(problem.rows)) or problem.options.has_targets:
         return portable
     return portable if _checked.select(problem.operands, problem.options) is _checked.reference else gpu
 

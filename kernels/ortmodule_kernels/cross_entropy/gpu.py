@@ -43,7 +43,7 @@ def gradients(
 
 def _logits(problem: Problem) -> Iterator[tuple[slice, Tensor]]:
     """The caller's, with all their rows. Or the bare products of the problem's rows, each in place of the last."""
-    x, weight, *_, logits = problem.operands
+    x, weight, *_, logits, _ = problem.operands
     if logits is not None:
         yield from ((classes, logits[:, classes]) for classes in problem.blocks())
         return
@@ -76,7 +76,7 @@ class _Launcher:
     """Holds the arguments that all of a problem's launches share."""
 
     def __init__(self, problem: Problem) -> None:
-        (x, _, bias, labels, weights, _), options = problem.operands, problem.options
+        (x, _, bias, labels, weights, *_), options = problem.operands, problem.options
         if options.has_logits:
             bias = None
         elif bias is not None and not options.wide_bias:

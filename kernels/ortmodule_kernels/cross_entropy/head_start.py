@@ -50,35 +50,41 @@ def forward(problem: Problem, wanted: list[bool]) -> tuple[Tensor, Tensor, HeadS
     """The loss and the statistics, with a head start on the `wanted` gradients if there is a way to one."""
     (x, weight, *_), options = problem.operands, problem.options
     needs_no_scale = x.dtype != torch.float16  # whose gradients underflow without the loss scaler's factor
-    if wanted == [True, False, False] and needs_no_scale and not options.smoothing:
+    is_frozen = not any(wanted[1:])
+    if is_frozen and needs_no_scale and not (options.smoothing or options.has_targets):
         loss, statistics, dx = portable.forward_with_gradient(problem)
         return loss, statistics, HeadStart(Gradients(dx, None, None))
-    # A layer that is called again before backward, as in a loop over time, must not hold a gradient for each call.
-    if not wanted[1] or _by_weight.get(weight.data_ptr(), HeadStart()).is_held:
-        return *portable.forward(problem), HeadStart()
-    _by_weight[weight.data_ptr()] = start = HeadStart()
+    start = HeadStart()
+    if wanted[1]:
+        # A layer that is called again before backward, as in a loop over time, must not hold a gradient for each call.
+        if _by_weight.get(weight.data_ptr(), start).is_held:
+            return *portable.forward(problem), start
+        _by_weight[weight.data_ptr()], start.dweight = start, buffers.empty(weight.shape, weight.dtype)
     run = max(RUN_BYTES * growth(), RUN_SIZES_OF_X * x.nbytes) // (problem.classes * x.itemsize)
-    fits = len(problem.rows) * x.itemsize <= weight.shape[1] * weight.itemsize
-    can_sum_runs = options.reduction != "none" and needs_no_scale and weight.dtype == torch.float32
-    if fits or not can_sum_runs or run < LEAST_RUN * growth():
-        start.dweight = problem.room = buffers.empty(weight.shape, weight.dtype)
+    fits = wanted[1] and len(problem.rows) * x.itemsize <= weight.shape[1] * weight.itemsize
+    runs_add_up = is_frozen or (options.reduction != "none" and weight.dtype == torch.float32)
+    if fits or not (runs_add_up and needs_no_scale) or run < min(LEAST_RUN * growth(), len(problem.rows)):
+        problem.room = start.dweight
         return *portable.forward(problem), start
-    loss, statistics, start.gradients = _both_ways_in_runs(problem, wanted, run)
+    loss, statistics, start.gradients = _both_ways_in_runs(problem, wanted, run, start.take().dweight)
     return loss, statistics, start
 
 
-def _both_ways_in_runs(problem: Problem, wanted: list[bool], longest: int) -> tuple[Tensor, Tensor, Gradients]:
-    operands, summed = problem.operands, dataclasses.replace(problem.options, reduction="sum")
+def _both_ways_in_runs(
+    problem: Problem, wanted: list[bool], longest: int, dweight: Tensor | None
+) -> tuple[Tensor, Tensor, Gradients]:
+    operands, options, share = problem.operands, problem.options, 1 / portable.divisor(problem)
+    if options.reduction == "mean":
+        options = dataclasses.replace(options, reduction="sum")
     runs = problem.rows.tensor_split(-(-len(problem.rows) // longest))
     room = buffers.empty((problem.classes, len(runs[0])), operands.x.dtype)
-    dweight = buffers.empty(operands.weight.shape, operands.weight.dtype)
-    share, found, parts = 1 / portable.divisor(problem), None, []
+    found, parts = None, []
     for rows in runs:
-        run = Problem(operands, summed, rows)
+        run = Problem(operands, options, rows)
         run.room = room
         loss, statistics = portable.forward(run)
         run.is_filled = True
-        found = products.gradients(run, share, statistics, wanted, dweight, found)
+        found = products.gradients(run, share.expand_as(loss), statistics, wanted, dweight, found)
         parts.append((loss, statistics, found.x))
     assert found is not None
     losses, all_statistics, dx = zip(*parts)

@@ -57,7 +57,11 @@ def _loss(problem: Problem, labels: "_Labels", found: list[list[Tensor]]) -> tup
         peak = peaks.amax(1)
         total = (sums * (peaks - peak[:, None]).exp()).sum(1)
         statistics, log_total = torch.stack([peak, total], 1), total.log()
-        losses = (peak - picked.sum(1) + log_total) * labels.weights * (1 - options.smoothing)
+        if options.has_targets:
+            losses = ((peak[:, None] - peaks + log_total[:, None]) * picked - weighted[0]).sum(1)
+            statistics[:, 1] /= picked.sum(1)  # the gradient is the softmax times the targets' sum, less the targets
+        else:
+            losses = (peak - picked.sum(1) + log_total) * labels.weights * (1 - options.smoothing)
         if options.smoothing:
             spread = (peak + log_total) * _all_weights(problem) - weighted[0].sum(1)
             losses = losses + spread * (options.smoothing / problem.classes)
@@ -78,7 +82,7 @@ def gradients(
     for_label, for_all = share * labels.weights * (1 - options.smoothing), share * options.smoothing / problem.classes
     peak, total = statistics.unbind(1)
     for_softmax = (for_label + for_all * _all_weights(problem) if options.smoothing else for_label) / total
-    factors = [factor[:, None] for factor in (peak, for_softmax, for_label, for_all)]
+    factors = [factor[:, None] for factor in (peak, for_softmax, for_label, share if options.has_targets else for_all)]
     for classes, block in _blocks(problem, labels):
         dz, *sums = blocks.gradient(block, factors, options, dtype, through_cap, with_sums)
         del block
@@ -107,12 +111,13 @@ def _all_weights(problem: Problem) -> Tensor | int:
 
 
 def _blocks(problem: Problem, labels: _Labels) -> Iterator[tuple[slice, blocks.Block]]:
-    (*_, weights, logits), options = problem.operands, problem.options
+    (*_, weights, logits, targets), options = problem.operands, problem.options
     as_floats = labels.values.float()[:, None]
     numbers = torch.arange(problem.classes, dtype=torch.float32, device=as_floats.device)
     for classes in problem.blocks():
         z = _projected(problem, classes) if logits is None else problem.take(logits[:, classes])
         own_weights = weights[classes] if weights is not None and options.smoothing else None
+        own_weights = own_weights if targets is None else problem.take(targets[:, classes])
         yield classes, blocks.Block(z, as_floats, numbers[classes], own_weights)
         del z
 

@@ -1,5 +1,6 @@
 """Finds a final projection with its cross entropy in a forward graph, and makes one node of the two."""
 
+import functools
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -54,7 +55,7 @@ def fuse_heads(graph: ir.Graph, settings: Settings) -> list[str]:
     fired: list[str] = []
     differentiable = _differentiable(graph)
     for node in list(graph):
-        if (loss := read_loss(node)) and _trace_logits(head := _Head(loss)) and _can_fuse(head):
+        if (loss := read_loss(node, differentiable)) and _trace_logits(head := _Head(loss)) and _can_fuse(head):
             if node.outputs[0] not in differentiable and _is_read(head):
                 continue  # the logits are made, and there is no backward to gain in
             may_skip = skips_rows and (device_of(loss.labels) == "cpu" or not fired)  # a GPU is waited for once at most
@@ -167,6 +168,9 @@ def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) 
     g.facts.source = facts(last).source
     x, weight = inputs_of(product.producer())  # type: ignore[arg-type]
     count, classes = product_of(shape_of(x)[:-1]), shape_of(product)[-1]
+    targets = loss.labels if loss.is_soft else None
+    if targets is not None:
+        loss.labels = g.full(Type(INT64, shape_of(targets)[:-1], device_of(x)), 0)
     in_order = product_of(shape_of(loss.labels)) == count and not any(_moves_rows(value) for value, _ in head.steps)
     places = None if in_order else _places(g, head)
 
@@ -188,6 +192,12 @@ def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) 
 
     layer = [g.reshape(x, (count, shape_of(x)[-1])), _uncast(g, flip(g, weight)), head.bias and _uncast(g, head.bias)]
     operands = [*layer, by_row(loss.labels, loss.options["ignore_index"]), loss.class_weights, logits, watch, needed]
+    if targets is not None:
+        targets = g.reshape(targets, (labelled := product_of(shape_of(loss.labels)), classes))
+        if places is not None:
+            numbers = g.Range(g.size(0), g.size(labelled), g.size(1), like=type_of(places))
+            targets = g.Gather(targets, by_row(numbers, 0), shape=(count, classes))
+        operands.append(targets)
     each = loss.options["reduction"] == "none"
     used = Type(INT64, (ir.SymbolicDim(None),), device_of(x))
     types = [Type(FLOAT, (count,) * each, used.device), used, Type(FLOAT, (*used.shape, 2), used.device)]
@@ -195,7 +205,11 @@ def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) 
     if each and places is not None:
         value = g.Gather(value, places, shape=shape_of(places))
     result, value = last.outputs[0], g.Neg(value) if loss.is_negated else value
-    result.replace_all_uses_with(g.reshape(g.cast(value, dtype_of(result)), shape_of(result)))
+    value = g.reshape(g.cast(value, dtype_of(result)), shape_of(result))
+    if loss.offset:
+        terms = functools.reduce(g.Mul, loss.offset)
+        value = g.Add(value, g.ReduceSum(terms, *last.inputs[1:], like=result, **attributes_of(last)))
+    result.replace_all_uses_with(value)
     disconnect(last)
     graph.remove(last)
 

@@ -1,13 +1,24 @@
 """The spellings of a cross entropy in a forward graph, and the mask that its rows may meet afterwards."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
 from graph_transformers.inference import constant_of
-from ortmodule.graph.values import DOUBLE, INT64, attributes_of, inputs_of, is_private, operator_of, rank_of, shape_of
+from ortmodule.compiler.fusion.roles import reduced_axes
+from ortmodule.graph.values import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    attributes_of,
+    inputs_of,
+    is_private,
+    operator_of,
+    rank_of,
+    shape_of,
+)
 from ortmodule.operators.aten import aten_name
 
 _EVERY_ROW = {"reduction": "none", "ignore_index": -(2**63)}  # a gather ignores no label
@@ -24,13 +35,21 @@ class Loss:
     class_weights: ir.Value | None = None
     reads_log_softmax: bool = False  # the scores must then come from one
     is_negated: bool = False  # the result is the labels' log-probability
+    is_soft: bool = False  # the labels are a probability for each class
+    offset: Sequence[
+        ir.Value
+    ] = ()  # factors whose product is summed like the loss, and added: less the labels' entropy
 
 
-def read_loss(node: ir.Node) -> Loss | None:
-    loss = _cross_entropy(node) or _gathered(node) or _difference(node)
-    if loss is None or loss.labels.dtype != INT64 or any(value.uses() for value in node.outputs[1:]):
+def read_loss(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None:
+    loss = _cross_entropy(node) or _gathered(node) or _difference(node) or _divergence(node, differentiable)
+    if loss is None or any(value.uses() for value in node.outputs[1:]):
         return None
-    return loss
+    if not loss.is_soft:
+        return loss if loss.labels.dtype == INT64 else None
+    given = [loss.labels, *loss.offset]
+    fits = all(x.dtype == FLOAT and shape_of(x) == shape_of(loss.scores) and x not in differentiable for x in given)
+    return loss if fits and loss.scores in differentiable else None
 
 
 def _cross_entropy(node: ir.Node) -> Loss | None:
@@ -46,6 +65,8 @@ def _cross_entropy(node: ir.Node) -> Loss | None:
         options = {"reduction": name, "ignore_index": int(ignored), "smoothing": float(smoothing)}
     else:
         return None
+    if scores and labels and rank_of(labels) == rank_of(scores) == 2 and not (weights or options.get("smoothing")):
+        return Loss([node], scores, 1, labels, _EVERY_ROW | {"reduction": options["reduction"]}, is_soft=True)
     if scores is None or labels is None or not 0 < rank_of(labels) == rank_of(scores) - 1:
         return None
     return Loss([node], scores, 1, labels, options, weights, reads_log_softmax=aten_name(node) == "nll_loss_forward")
@@ -78,6 +99,31 @@ def _difference(node: ir.Node) -> Loss | None:
     if not is_same or axes is None or (axes % rank_of(scores)).tolist() != [picked.axis]:
         return None
     return Loss([node, *sides[0], *sides[1]], scores, picked.axis, picked.labels, is_negated=is_negated)
+
+
+def _divergence(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None:
+    """The sum of `p * log_q`, `-(p * log_q)`, `p * (log_p - log_q)` or `p_log_p - p * log_q`, by rows or in all."""
+    if operator_of(node) != "ReduceSum" or (rank := rank_of(terms := inputs_of(node)[0])) < 2:
+        return None
+    if (axes := reduced_axes(node)) not in ([rank - 1], list(range(rank))):
+        return None
+    nodes = [node]
+
+    def operands(value: ir.Value, operator: str) -> list[ir.Value]:
+        if (maker := value.producer()) is None or operator_of(maker) != operator or not is_private(value):
+            return []
+        nodes.append(maker)
+        return inputs_of(maker)
+
+    *offset, product = operands(terms, "Sub") or operands(terms, "Neg") or [terms]
+    if not (factors := operands(product, "Mul")):
+        return None
+    p, scores = sorted(factors, key=lambda factor: factor in differentiable)
+    if product is terms and (difference := operands(scores, "Sub")):
+        *offset, scores = p, *difference
+    options = _EVERY_ROW | {"reduction": "none" if len(axes) == 1 else "sum"}
+    is_negated = product is terms and not offset
+    return Loss(nodes, scores, rank - 1, p, options, None, True, is_negated, is_soft=True, offset=offset)
 
 
 def _way_up(value: ir.Value) -> list[ir.Node]:

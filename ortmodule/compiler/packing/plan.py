@@ -24,7 +24,7 @@ from ortmodule_kernels.rows.search import HIDDEN
 LEAST_WEIGHTS, LEAST_WEIGHTS_ON_GPU = 1 << 20, 1 << 24
 LEAST_SHARE = 0.55  # keys and values alone, which are half at most, are not worth it
 
-_LOSS_MATRICES, _LOSS_VECTORS = (0, 5), (3, 7)  # x and the logits; the labels and `needed`
+_LOSS_MATRICES, _LOSS_VECTORS = (0, 5, 8), (3, 7)  # x, the logits and the targets; the labels and `needed`
 
 
 class Level(enum.IntEnum):
@@ -168,7 +168,7 @@ class _Planner:
             return None
         self._plan.reads[layout.grid] += reads
         vector = Layout(layout.grid, layout.axes[:1])
-        operands = {i: Operand(layout.on(shape_of(y))) for i in _LOSS_MATRICES if (y := node.inputs[i]) is not None}
+        operands = {i: Operand(layout.on(shape_of(y))) for i, y in enumerate(node.inputs) if y and i in _LOSS_MATRICES}
         operands |= {i: Operand(vector) for i in _LOSS_VECTORS if node.inputs[i] is not None}
         return Step(Level.READ, vector if rank_of(node.outputs[0]) else None, operands)
 

@@ -59,7 +59,8 @@ def expected(given, options, wanted, dloss):
         (2 * WIDTH, Options("none"), ALL, 4 - 500 / CLASSES),
         (30, Options(), FROZEN, 2),
         (30, Options("none", scale=0.5, cap=3.0), FROZEN, 2),
-        (30, Options(smoothing=0.1), FROZEN, 3),
+        (30, Options("none", smoothing=0.1), FROZEN, 2),
+        (30, Options(), [True, False, True], 2),
     ],
 )
 def test_the_products_of_each_way_and_a_second_backward(rows, options, wanted, count, multiplications):
