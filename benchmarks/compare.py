@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import itertools
 import json
 import math
 import multiprocessing.connection
@@ -26,18 +27,19 @@ from typing import NamedTuple
 import measure
 import pages
 import torch
-from jobs import ALL_WORKLOADS
 from runs import RUNS, whole_run
 
 # Each measurement is a fork of this process, which therefore imports the slow libraries and computes nothing.
 SLOW_IMPORTS = ("transformers.models.bert.modeling_bert", "peft", "timm", "diffusers.models.unets.unet_2d")
+# The kinds take turns, so that a part that is cut short has some of each.
+WORKLOADS = (*filter(None, itertools.chain(*itertools.zip_longest(*pages.KINDS.values()))), *pages.APART)
 
 
 class Part(NamedTuple):
     about: str
     measure: Callable[..., dict]
     processes: Sequence[Sequence[str]]  # the rivals in each
-    workloads: Sequence[str] = tuple(ALL_WORKLOADS)
+    workloads: Sequence[str] = WORKLOADS
 
 
 OURS = [("eager", "ortmodule")]
@@ -158,7 +160,7 @@ def parse_arguments(arguments):
     parser.add_argument("--print", action="store_true", help="print the tables, and leave the pages as they are")
     parser.add_argument("--chart", type=Path, help="by default docs/speed.png")
     args = parser.parse_args(arguments)
-    for kind, given, known in ("workload", args.workloads, [*ALL_WORKLOADS, *RUNS]), ("part", args.parts, PARTS):
+    for kind, given, known in ("workload", args.workloads, [*WORKLOADS, *RUNS]), ("part", args.parts, PARTS):
         if unknown := set(given) - set(known):
             parser.error(f"no {kind} {min(unknown)!r}; there are {', '.join(known)}")
     if args.release and not (args.release / "ortmodule" / "__init__.py").exists():

@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import compare
 import measure
 import pages
+from jobs import ALL_WORKLOADS
 
 
 def results_of(ours, theirs):
@@ -24,7 +25,7 @@ def results_of(ours, theirs):
 
 
 def test_each_workload_has_a_place_in_the_tables():
-    assert sorted(pages.MODELS + pages.APART) == sorted(compare.ALL_WORKLOADS)
+    assert sorted(compare.WORKLOADS) == sorted(ALL_WORKLOADS)
 
 
 def test_the_headline_leaves_out_the_models_apart_and_says_what_is_missing():
@@ -62,7 +63,7 @@ def test_a_run_saves_each_result_and_the_next_goes_on(tmp_path, monkeypatch, cap
     compare.main(["vit", "gpt2", *options])
     compare.main(["vit", "gpt2", "t5", "--limit", "0.5", *options])
     compare.main(["--minutes", "0", *options])
-    assert (tmp_path / "calls").read_text().split() in (["gpt2", "vit", "t5"], ["gpt2", "vit"])
+    assert (tmp_path / "calls").read_text().replace("t5", "").split() == ["gpt2", "vit"]  # t5 may be stopped sooner
     saved = json.loads((tmp_path / "results.json").read_text())["speed"]
     assert saved["t5"]["ortmodule"]["limit"] == 0.5 and "error" in saved["gpt2"]["ortmodule"]
     assert "| `vit` | not measured | 2.50" in capsys.readouterr().out
