@@ -74,7 +74,7 @@ def _select(g: Builder, out: Type, x: ir.Value, axis: int, index: Any) -> ir.Val
     return g.reshape(g.Slice(x, [index], [index + 1 or END], [axis], [1], shape=row), out.shape)
 
 
-@translation(aten.split.Tensor, aten.split_with_sizes.default)
+@translation(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default)
 def _split(g: Builder, out: list[Type], x: ir.Value, _: Any, axis: int) -> Any:
     return g.node("Split", [x, [part.shape[axis] for part in out]], out, axis=axis % rank_of(x)).outputs
 

@@ -137,6 +137,9 @@ class _Probe:
     def note_eager_work(self, *_: Any) -> None:
         pass
 
+    def may_fall_back(self) -> bool:
+        return True
+
     note_call, wants_fixed_sizes = note_eager_work, has_gaps
 
     def shelf(self, key: Any) -> Any:

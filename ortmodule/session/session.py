@@ -244,6 +244,10 @@ class Session:
     note_call = staticmethod(precompile.start_for_call)
     wants_fixed_sizes = staticmethod(has_optimizers)  # a rule in Python may read sizes as numbers
 
+    def may_fall_back(self) -> bool:
+        policy = self.settings.fallback_policy
+        return not policy.is_disabled() and bool(policy & Cause.error.allowed_by)
+
     def has_gaps(self) -> bool:
         return self._has_gaps
 

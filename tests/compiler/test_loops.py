@@ -1,12 +1,15 @@
 """Loops over time, and associative scans, are computed for all steps at once."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 
-from ortmodule import explain
+from ortmodule import FallbackWarning, explain
+from ortmodule.private.dynamo import loops
 from parity import assert_parity, probe_loss, randn, train_step
 
 STEPS, sweep = 10, pytest.mark.sweep
@@ -98,6 +101,45 @@ def test_a_second_derivative(wrap):
         yield slope, x.grad
 
     assert_parity(wrap, Model(gated_backwards), run, atol=1e-4)
+
+
+def running(m, x):
+    return summed(m.gates(x), m.cell).sin()
+
+
+def summed(x, cell):
+    state = x[:, 0, :4]
+    for t in range(x.shape[1]):
+        state = state.tanh() + x[:, t, 4:]
+    return cell(state)
+
+
+@pytest.mark.may_fall_back
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"MOST_LENGTHS": 1}, "length keeps changing"),
+        pytest.param({"MOST_TURNS": 8, "MOST_OPERATIONS": 0}, "too long", marks=sweep),
+    ],
+)
+def test_unrolling_has_a_limit(wrap, limits, reason):
+    counts = []
+
+    def run(net):
+        for length in (8, 9, 10, 11, 8):
+            yield train_step(net, randn(2, length, 4))
+            counts.extend([len(explain(net).compilations)] if isinstance(net, wrap) else [])
+
+    with mock.patch.multiple(loops, **limits), pytest.warns(FallbackWarning, match=reason):
+        net = assert_parity(wrap, Model(running), run)
+    assert counts[0] == 1 and len(set(counts[1:])) == 1 and len(explain(net).fallbacks) == 1
+
+
+@sweep
+def test_without_fallback_every_loop_is_unrolled(wrap):
+    with mock.patch.multiple(loops, MOST_TURNS=0, MOST_OPERATIONS=0):
+        net = assert_parity(wrap, Model(running), lambda net: [train_step(net, randn(2, 9, 4))])
+    assert len(explain(net).graphs) == 1
 
 
 def affine(left, right):

@@ -249,8 +249,18 @@ def _checkpoint(d, x):
     return f"checkpoint(lambda {names}: ({layer}).tanh() * 2, {names}, use_reentrant=False)"
 
 
+def _scan(d, x):
+    steps = f"torch.stack([{x}, {d.other(x)}] * 5, {(axis := d.axis(x))})"
+    return f"""steps, states = {steps}, [{d.one(x, 0, d.weight(*x.shape[-1:]))}]
+for t in {d.one("range(10)", "range(9, 0, -1)")}:
+    step = steps.select({axis}, t)
+    states.append(step.sigmoid() * states[-1] + {d.one("step", "step.sum(-1, keepdim=True)", "step.softmax(0)")})
+{x} = {d.one("states[-1]", "torch.stack(states[1:]).mean(0)")}"""
+
+
 BLOCKS = [
     _checkpoint,
+    _scan,
     lambda d, x: f"for _ in range(3):\n    {x} = {x} + ({_layer(d, x)}).tanh() @ {d.weight(*x.shape[-1:] * 2)}",
 ]
 

@@ -20,6 +20,7 @@ from ortmodule.private.dynamo import python_corrections, repeats, stored  # noqa
 from ortmodule.private.dynamo.changes import Assumptions
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.private.dynamo.first_sizes import REGARDLESS_OF_SIZES, axes_that_change
+from ortmodule.private.dynamo.loops import Loops
 from ortmodule.private.dynamo.questions import Answer, Question
 from ortmodule.private.dynamo.rewinding import without_rewinding
 from ortmodule.private.dynamo.splitting import Splitter
@@ -86,6 +87,7 @@ class Outcome:
     breaks: list[Cause] = field(default_factory=list)
     failure: Cause | None = None
     is_fallback: bool = False  # even if the function computes nothing itself
+    with_callees: bool = False  # what it calls runs in eager too
 
     @staticmethod
     def too_often(code: types.CodeType, times: int) -> "Outcome":
@@ -110,6 +112,7 @@ class Converter:
         self._convert = converter_for(self._compile_graph, one_graph=False)
         self._splitter = Splitter()
         self.trail = Trail()
+        self.loops = Loops() if client.may_fall_back() else None
         self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
         self._assumptions: dict[int, list[Assumptions]] = collections.defaultdict(list)  # by the id of the code
         self._fixed: set[int] = set()  # the code that needs its sizes fixed until they change
@@ -120,6 +123,8 @@ class Converter:
     def convert(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Outcome:
         code = self._code = frame.f_code
         here, seen = _place_of(code), len(break_reasons)
+        if refusal := self._refusal_of_loop():
+            return refusal
         if (known := self.trail.through(code)) and (driver := self._driver(known, can_resume=True)):
             return Outcome(self._verdict_for(driver))
         try:
@@ -140,7 +145,7 @@ class Converter:
                 return Outcome(failure=Cause(str(error.inner_exception), here), is_fallback=True)
             raise error.inner_exception from None
         except Exception as error:
-            return self._after_failure(error, here)
+            return self._refusal_of_loop() or self._after_failure(error, here)
         finally:
             reasons, break_reasons[seen:], self._reliance = break_reasons[seen:], [], None
         if verdict.guarded_code is None and verdict.apply_to_code:
@@ -166,6 +171,10 @@ class Converter:
         finally:
             del break_reasons[seen:]
         return False
+
+    def _refusal_of_loop(self) -> Outcome | None:
+        refusal = self.loops and self.loops.refused.get(self._code)
+        return Outcome(failure=refusal.cause, is_fallback=True, with_callees=refusal.is_light) if refusal else None
 
     def _after_failure(self, error: Exception, here: str) -> Outcome:
         stack = getattr(error, "real_stack", None) or []
@@ -273,6 +282,8 @@ class Converter:
             raise _Split(driver)
 
     def on_guards(self, manager: Any, output: Any) -> None:
+        if self.loops:
+            self.loops.after_trace(output)
         with contextlib.suppress(Exception):  # then the trace is neither stored nor explained
             self._reliance = stored.Reliance(output) if hasattr(output, "traced_code") else None
         self._cleanups.append(functools.partial(manager.invalidate, "the wrapper"))

@@ -37,6 +37,8 @@ variables = private("torch._dynamo.variables")
 class Trace(Protocol):
     """What the corrections tell and ask of the front end, while it traces one frame."""
 
+    loops: Any  # as in loops.py, or None where each must be unrolled
+
     def before_call(self, site: Any, target: Any, arguments: Any) -> None: ...
     def before_inlining(self, line: int, code: types.CodeType) -> None: ...
     def before_break(self, reason: Any) -> None: ...
@@ -53,6 +55,7 @@ class Notes:
     addresses: set[int] = field(default_factory=set)  # what `id` and `hash` gave, which holds in this process alone
     handled: list[Any] = field(default_factory=list)  # the source of each value that has been on the stack
     rows: dict[int, Any] = field(default_factory=dict)  # the symbol for each number of rows among the arguments
+    lengths: dict[Any, int] = field(default_factory=dict)  # the most turns of each loop
     blocks: tuple[int, ...] = ()  # the calls of a container's modules that are in progress
 
 
@@ -86,6 +89,7 @@ CORRECTIONS = {
     "inner_gradients": Correction("a function that calls autograd.grad is not captured", NOTHING),
     "split_functions": Correction("a loop after a graph break is not captured", NOTHING),
     "chunked_loops": Correction("a loop over chunks is compiled again for each length", NOTHING),
+    "long_loops": Correction("a loop is unrolled however long it is, and for each length", NOTHING),
     "written_products": Correction("a product that is written into a slice ends the graph", NOTHING),
     "known_breaks": Correction("a model with a graph break takes longer to compile", NOTHING),
     "quantization": Correction("quantisation-aware training is not captured", NOTHING),

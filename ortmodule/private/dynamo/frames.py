@@ -67,6 +67,7 @@ class Client(Protocol):
     def capturing(self, why: str) -> contextlib.AbstractContextManager[Any]: ...
     def shelf(self, key: Any) -> contextlib.AbstractContextManager[Any]: ...  # as in `store/frames.py`
     def wants_fixed_sizes(self) -> bool: ...
+    def may_fall_back(self) -> bool: ...
     def note_call(self, target: Any, arguments: Any) -> None: ...
     def note_graph_break(self, cause: Cause) -> None: ...
     def note_fallback(self, cause: Cause) -> None: ...
@@ -193,6 +194,11 @@ class _Uncompiled(NamedTuple):
     code: types.CodeType
     cause: Cause | None
     is_fallback: bool
+    with_callees: bool = False
+
+    @property
+    def verdict(self) -> Any:
+        return Verdict(*[Strategy(SKIP, SKIP)] * self.with_callees, apply_to_code=False)
 
 
 class _Call(threading.local):
@@ -221,7 +227,7 @@ class _Callback:
         if known := self._eager.get(id(code)):
             if known.cause and known.is_fallback:
                 self.client.note_fallback(known.cause)
-            return Verdict(apply_to_code=False)
+            return known.verdict
         if is_ours(code.co_filename) and code not in (_call.__code__, _call_for.__code__):
             return Verdict(Strategy(SKIP, SKIP))
         if verdict := self._passes.take_over(frame) or packed.take_over(frame):
@@ -253,10 +259,10 @@ class _Callback:
             self._compilations[id(code)] += 1
             self.call.compiled.append(code)
             return outcome.verdict
-        self._eager[id(code)] = _Uncompiled(code, outcome.failure, outcome.is_fallback)
+        known = self._eager[id(code)] = _Uncompiled(code, outcome.failure, outcome.is_fallback, outcome.with_callees)
         if outcome.failure:
             self.call.unsettled.append(code)
-        return Verdict(apply_to_code=False)
+        return known.verdict
 
     def forget_failures(self) -> None:
         self.converter.trail.stack = ()
@@ -274,13 +280,13 @@ class _Callback:
         self.client.note_eager_work(work)
         while self.call.unsettled:
             code = self.call.unsettled.pop(0)
-            _, cause, is_fallback = self._eager.get(id(code), (code, None, False))
+            _, cause, is_fallback, _ = known = self._eager.get(id(code), _Uncompiled(code, None, False))
             if cause is None:  # another thread has forgotten it
                 continue
             if not is_fallback and not code.co_flags & inspect.CO_GENERATOR:
                 self.client.note_graph_break(cause)
             if is_fallback or id(code) in computing:
                 self.client.note_fallback(cause)
-                self._eager[id(code)] = _Uncompiled(code, cause, True)
+                self._eager[id(code)] = known._replace(is_fallback=True)
                 if retry:
                     del self._eager[id(code)]

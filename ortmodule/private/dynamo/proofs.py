@@ -88,6 +88,16 @@ def chunked_loops(captured: Captured) -> bool:
     return totals == [2, 2, 2, 2, 3] and run.operators.count("sin") == 2 + 2 + 3
 
 
+def long_loops(captured: Captured) -> bool:
+    def turning(x: Tensor) -> Tensor:
+        for _ in range(20):
+            x = x.neg()
+        return x
+
+    with mock.patch.multiple("ortmodule.private.dynamo.loops", MOST_TURNS=0, MOST_OPERATIONS=0):
+        return _ends_graph(captured(turning), "a loop is too long", _ones())
+
+
 def written_products(captured: Captured) -> bool:
     run, table = captured(lambda x, table: torch.mm(x, x, out=table[:, :2])), torch.zeros(2, 3)
     run(torch.ones(2, 2), table)

@@ -17,6 +17,8 @@ class Answer(BaseException):
 class Question:
     """Follows a trace up to the first operator that combines a parameter with other data, in the caller's mode."""
 
+    loops = None
+
     def __init__(self) -> None:
         self._needs_gradients = torch.is_grad_enabled()
         self._visits: collections.Counter[Any] = collections.Counter()

@@ -38,6 +38,7 @@ _KINDS = [
     (r"^autograd\.grad is called", None, "take the gradient outside, if you can"),
     (r"`except` may catch", None, "catch the error outside the model, or check for it with a tensor"),
     (r"autograd\.Function", None, "its passes are captured apart, where torch's own operators would join this graph"),
+    (r"^a loop('s length| is too long)", None, "its function runs in eager"),
     (r"hook is registered", None, "register it on a result, after the call"),
     (r"compiler\.disable|_dynamo\.disable|graph_break\(\)", "a function opts out of capture", _APART),
     (r"[Gg]enerator", "a generator runs between graphs", "build a list instead"),
