@@ -71,6 +71,7 @@ class ValueFacts(Facts):
     sparse = Fact(False)
     order = Fact[list[int] | None](None)  # of an input or a result in eager: its axes from the slowest to the fastest
     changeable = Fact(False)  # an input or a result that eager's backward does not read
+    is_result = Fact(False)  # an output that the module returns, under `zero_padding`
     donated = Fact(False)  # an input that a range may write to
 
 

@@ -74,6 +74,9 @@ def export(
         check_saved_tensors(module, interpreter.hidden_writes)
     graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
     boundary = Boundary(positions, updates, described, outputs.views, new_mode)
+    for x, result in zip(results, described):
+        if isinstance(result, Output) and result.index not in outputs.views:
+            facts(graph.outputs[result.index]).is_result = any(x is marked for marked in interpreter.marked)
     if trains := not differentiable.isdisjoint(graph.outputs):
         for value in graph.inputs:
             facts(value).requires_grad = value in differentiable

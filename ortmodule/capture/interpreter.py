@@ -27,6 +27,7 @@ from ortmodule.private.fakes import (
     leave_vmap,
     tracing_context,
 )
+from ortmodule.settings.outputs import MARK_RESULT
 
 # Calls that need autograd above the tracer, or that change state which a graph cannot hold.
 _REFUSED = re.compile(
@@ -43,6 +44,7 @@ class Interpreter(fx.Interpreter):
         self.recorder = tracer.recorder
         self.compares = compares  # whether the FX nodes' examples were made in the gradient mode that they run in
         self.hidden_writes: list[tuple[fx.Node, str]] = []
+        self.marked: list[Tensor] = []  # as results of the module
         self._autocasts: list[Any] = []
         self._repeats = Repeats(module.graph, tracer)
 
@@ -84,6 +86,8 @@ class Interpreter(fx.Interpreter):
             if name not in _HIGHER_ORDER:
                 raise NotImplementedError(f"torch.ops.higher_order.{name} is not supported")
             return _HIGHER_ORDER[name](self, *args, **kwargs)
+        if node.target is MARK_RESULT:
+            return self.marked.append(args[0])
         if _REFUSED.fullmatch(name):
             raise NotImplementedError(f"{name} cannot be part of a graph")
         if name == "_enter_inference_mode":  # which, inside a graph, is no more than no_grad

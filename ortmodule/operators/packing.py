@@ -6,22 +6,17 @@
 Each grid has two of the `sizes`, and four of the results. `ortmodule_kernels.rows.search` explains them.
 """
 
-from typing import Any
-
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import Type, attributes_of, device_of
+from ortmodule.graph.values import attributes_of, device_of
 from ortmodule.operators.attention import options_of
-from ortmodule.operators.table import Call, Wants, binder, kernel, no_gradient, traits, translation
+from ortmodule.operators.table import Call, Wants, binder, no_gradient, traits
 from ortmodule.operators.tally import Savings
-from ortmodule.settings import outputs  # noqa: F401  (it defines the operator)
 from ortmodule_kernels.rows import search
 
 REACH, FIND_ROWS = "ortmodule::Reach", "ortmodule::FindRows"
-PER_POSITION = "ortmodule::PerPosition"  # a result of the module, of which the caller reads no padded position
 
 no_gradient(REACH, FIND_ROWS)
 traits(FIND_ROWS, needs_host=True)
@@ -49,11 +44,3 @@ def _bind_find_rows(node: ir.Node) -> Call:
         return [part for rows in found for part in rows]
 
     return Call(find_rows, [Wants.PYTHON] + [Wants.TENSOR] * (len(node.inputs) - 1), tally=tally)
-
-
-@translation(torch.ops.ortmodule.per_position.default)
-def _per_position(g: Builder, out: Type, x: ir.Value, *_: Any) -> ir.Value:
-    return g.op(PER_POSITION, x)
-
-
-kernel(PER_POSITION)(torch.clone)

@@ -3,6 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
+from graph_transformers.facts import facts
+from ortmodule.compiler.packing import plan as packing
+from ortmodule.compiler.packing.sources import masks_of
 from ortmodule.executor.plan import Plan
 from ortmodule.graph.values import operator_of
 from ortmodule.operators.attention import ATTENTION
@@ -33,5 +36,12 @@ def _share_of_padding(plans: Sequence[Plan]) -> float:
 
 
 def _could_pack(plan: Plan) -> bool:
-    has_mask = any(operator_of(node) == ATTENTION and any(node.inputs[3:5]) for node in plan.nodes)
-    return has_mask and all(operator_of(node) != FIND_ROWS for node in plan.nodes)
+    """Whether it is large enough, and a result shows the rows of an attention with a mask."""
+    forward = plan.nodes[: plan.yield_position]
+    attentions = [node for node in forward if operator_of(node) == ATTENTION]
+    return (
+        any(any(masks_of(node)) for node in attentions)
+        and all(operator_of(node) != FIND_ROWS for node in forward)
+        and sum(map(packing.weights_of, forward)) >= packing.LEAST_WEIGHTS
+        and any(facts(x).order is not None for x in packing.find_layouts(forward))
+    )

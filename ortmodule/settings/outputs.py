@@ -1,5 +1,6 @@
 """The settings `outputs` and `zero_padding`, by which the caller says what it does not read of a module's result."""
 
+import copy
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,22 +27,22 @@ def keep_only(result: Any, names: Sequence[str]) -> tuple[Any, list[str]]:
     return _with_members(result, {key: value if str(key) in names else None for key, value in members.items()}), known
 
 
-def mark_positions(result: Any) -> Any:
-    """Shows a graph that ends with the module's forward which of its results are the module's, and may get zeros."""
-    if isinstance(result, Tensor):
-        is_traced = torch.compiler.is_dynamo_compiling()
-        return per_position(result) if is_traced and result.is_floating_point() and result.dim() > 1 else result
-    members = _members_of(result)
-    return _with_members(result, {key: mark_positions(value) for key, value in members.items()}) if members else result
+def mark_results(result: Any, depth: int = 6) -> None:
+    """Shows a graph that ends with the module's forward which of its outputs are the module's, and may get zeros."""
+    if type(result) is Tensor and result.is_floating_point() and result.dim() > 1:
+        mark_result(result)
+    elif depth and not isinstance(result, Tensor):  # a container may hold itself
+        for member in _members_of(result).values():
+            mark_results(member, depth - 1)
 
 
-@torch.library.custom_op("ortmodule::per_position", mutates_args=())
-def per_position(x: Tensor) -> Tensor:
-    return x.clone()
+@torch.library.custom_op("ortmodule::mark_result", mutates_args=())
+def mark_result(x: Tensor) -> None:
+    """An operator, so that it stands in Dynamo's graph."""
 
 
-per_position.register_fake(torch.empty_like)
-per_position.register_autograd(lambda ctx, dy: dy)
+mark_result.register_fake(lambda x: None)
+MARK_RESULT = torch.ops.ortmodule.mark_result.default
 
 
 def _members_of(result: Any) -> dict[Any, Any]:
@@ -53,12 +54,19 @@ def _members_of(result: Any) -> dict[Any, Any]:
 
 
 def _with_members(result: Any, members: dict[Any, Any]) -> Any:
+    """A constructor that is the user's may compute, or take other arguments. Dynamo traces the others best."""
     kind = type(result)
     if _fields_of(result) is not None:
-        return kind(**members)
-    if isinstance(result, OrderedDict | defaultdict):
-        (copy := result.copy()).update(members)
-        return copy
+        if isinstance(result, Mapping) or not hasattr(kind, "__post_init__"):  # a ModelOutput finds its keys there
+            return kind(**members)
+        twin = copy.copy(result)
+        for name, value in members.items():
+            object.__setattr__(twin, name, value)  # it may be frozen
+        return twin
+    if isinstance(result, dict) and kind is not dict:
+        twin = result.copy() if isinstance(result, OrderedDict | defaultdict) else copy.copy(result)
+        twin.update(members)
+        return twin
     return kind(members if isinstance(result, Mapping) else list(members.values()))
 
 
@@ -66,7 +74,7 @@ def _fields_of(result: Any) -> Sequence[str] | None:
     """Of a named tuple or a dataclass."""
     if isinstance(result, tuple):
         return getattr(result, "_fields", None)
-    if type(result) is not OrderedDict and dataclasses.is_dataclass(result):  # Dynamo cannot ask that class
+    if hasattr(type(result), "__dataclass_fields__"):
         return [field.name for field in dataclasses.fields(result) if field.init]
     return None
 

@@ -28,7 +28,6 @@ from ortmodule.graph.values import (
     type_of,
 )
 from ortmodule.operators.matmul import flip
-from ortmodule.operators.packing import PER_POSITION
 from ortmodule.operators.projected_loss import PROJECTED_LOSS
 from ortmodule.operators.shortcuts import new_watch
 from ortmodule.settings import Settings
@@ -132,7 +131,7 @@ def _can_fuse(head: _Head) -> bool:
         and (weights is None or type_of(weights)[:2] == (scores.dtype, (classes,)))
         and not any(value.is_graph_output() or len(value.uses()) > 1 for value in values[: head.normalized])
         # Another gradient into the logits would need the projection's backward anyway.
-        and not any(_passes_gradients(x) and operator_of(x) != PER_POSITION for x in _other_readers(head))
+        and not any(map(_passes_gradients, _other_readers(head)))
         and not any(_moves_rows(value) for value in values[_read_position(head) :] if _is_read(head))
     )
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import sympy
 
 from graph_transformers.inference import constant_of
+from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import Dim, inputs_of, operator_of, rank_of, shape_of
 from ortmodule.operators.random import KEEP_MASK
@@ -61,6 +62,11 @@ class Layout:
     def factors(self) -> Factors:
         return tuple(itertools.chain(*self.axes))
 
+    @property
+    def has_bare_rows(self) -> bool:
+        """Whether the axes of its rows have no other factor, such as heads."""
+        return all(isinstance(factor, Mark) for axis in self.row_axes for factor in self.axes[axis])
+
     def shape(self, grid: Grid) -> tuple[Dim, ...]:
         """With the rows of `grid` in place of its own."""
         return tuple(product_of(sized(factors, grid)) for factors in self.axes)
@@ -99,6 +105,13 @@ class Layout:
 
 def sized(factors: Factors, grid: Grid) -> list[Dim]:
     return [grid[factor.value] if isinstance(factor, Mark) else factor for factor in factors]
+
+
+def along_rows(g: Builder, each: ir.Value, x: ir.Value, layout: Layout) -> ir.Value:
+    """One number for each row of the grid, in the shape of `x` but for a size of 1 along its other axes."""
+    if [factor for factor in layout.factors if isinstance(factor, Mark)] == [Mark.POSITION, Mark.BATCH]:
+        each = g.transpose(g.reshape(each, layout.grid), [1, 0])
+    return g.reshape(each, [dim if axis in layout.row_axes else 1 for axis, dim in enumerate(shape_of(x))])
 
 
 class Operand(NamedTuple):

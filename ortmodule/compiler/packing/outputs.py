@@ -1,17 +1,17 @@
-"""The setting `zero_padding`: a result is zero at each position that every self-attention hides from all queries."""
+"""The setting `zero_padding`: a result is zero in each row that all of its self-attentions hide from all queries."""
 
-import collections
 import functools
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortmodule.compiler.packing.layouts import Grid, Layout, Mark, operands_of
-from ortmodule.compiler.packing.plan import find_layouts, late_values, masks_of
+from graph_transformers.facts import facts
+from ortmodule.compiler.packing.layouts import Grid, Layout, Operand, along_rows, operands_of
+from ortmodule.compiler.packing.plan import find_layouts
+from ortmodule.compiler.packing.sources import Sources
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOAT, dtype_of, inputs_of, operator_of, rank_of, shape_of
 from ortmodule.operators.attention import ATTENTION
-from ortmodule.operators.packing import PER_POSITION
 from ortmodule.settings import Settings
 
 Masks = tuple[ir.Value | None, ...]  # a bias and a `keep`
@@ -20,48 +20,53 @@ _MASKED = -1e4 + 32  # a bias this low is meant as a mask; bfloat16 rounds -10,0
 
 
 def zero_padding(graph: ir.Graph, _: Settings) -> Iterator[str]:
-    if not (marked := [node for node in graph if operator_of(node) == PER_POSITION]):
+    if not (results := [x for x in graph.outputs if facts(x).is_result]):
         return
-    layouts, masks = find_layouts(graph), _padding_masks(graph)
-    for node in marked:
-        g, x = Builder.beside(node), inputs_of(node)[0]
-        layout = layouts.get(x)
-        if layout and layout.grid in masks and all(len(layout.axes[axis]) == 1 for axis in layout.row_axes):
-            is_real = functools.reduce(g.Or, (_is_seen(g, each, layout.grid) for each in masks[layout.grid]))
-            if [factor for factor in layout.factors if isinstance(factor, Mark)] == [Mark.POSITION, Mark.BATCH]:
-                is_real = g.transpose(is_real, [1, 0])
-            shape = [dim if axis in layout.row_axes else 1 for axis, dim in enumerate(shape_of(x))]
-            x = g.Where(g.reshape(is_real, shape), x, g.cast(0, dtype_of(x)))
+    g, layouts, sources = Builder(graph), find_layouts(graph), Sources(graph)
+    for x in results:
+        if (layout := layouts.get(x)) and layout.has_bare_rows and (masks := _padding_masks(x, layout, sources)):
+            is_real = functools.reduce(g.Or, (_is_seen(g, each, layout.grid) for each in masks))
+            _return_instead(graph, x, g.Where(along_rows(g, is_real, x, layout), x, g.cast(0, dtype_of(x))))
             yield "zeroed_padding"
-        node.outputs[0].replace_all_uses_with(x)
-        graph.remove(node, safe=True)
 
 
-def _padding_masks(graph: ir.Graph) -> dict[Grid, list[Masks]]:
-    """Those of each self-attention, for the grids in which none is without any."""
-    late, attentions = late_values(graph), dict[tuple[Grid, Masks], ir.Node]()
-    for node in graph:
+def _return_instead(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """The graph's own nodes go on reading `old`."""
+    facts(new).copy_from(old)
+    facts(old).order, facts(old).changeable, facts(old).is_result = None, False, False
+    old.name, new.name = f"{old.name}_with_padding", old.name
+    graph.outputs[graph.outputs.index(old)] = new
+
+
+def _padding_masks(result: ir.Value, layout: Layout, sources: Sources) -> list[Masks]:
+    """Those of the self-attentions among its own rows, unless one has none. Equal sizes alone tell nothing."""
+    rows, found = dict.fromkeys(_same_rows(result, layout)), list[Masks]()
+    for node in (node for x in rows if (node := x.producer()) and operator_of(node) == ATTENTION):
+        keys, masks = inputs_of(node)[1], sources.early_masks(node)
+        if masks in found or (heads := Layout.of_heads(keys)).grid != layout.grid:
+            continue
+        # Two sequences may share a table of positions, but no data.
+        if any(x in rows and x in sources.from_batch for x in _same_rows(keys, heads)):
+            found.append(masks)
+    return [] if (None, None) in found else found
+
+
+def _same_rows(start: ir.Value, layout: Layout) -> Iterator[ir.Value]:
+    """The values from which `start` is computed row by row, or through the queries of an attention. Nearest first."""
+    found, pending = {start}, [(start, layout)]
+    for value, layout in pending:
+        yield value
+        if (node := value.producer()) is None:
+            continue
         if operator_of(node) == ATTENTION:
-            masks = tuple(None if mask in late else mask for mask in masks_of(node))
-            attentions.setdefault((Layout.of_heads(inputs_of(node)[1]).grid, masks), node)
-    found = collections.defaultdict[Grid, list[Masks]](list)
-    for (grid, masks), node in attentions.items():
-        if _same_rows(inputs_of(node)[0]) & _same_rows(inputs_of(node)[1]):
-            found[grid].append(masks)
-    return {grid: each for grid, each in found.items() if (None, None) not in each}
-
-
-def _same_rows(heads: ir.Value) -> set[ir.Value]:
-    """The values from which queries or keys are computed row by row."""
-    found, pending = {heads}, [(heads, Layout.of_heads(heads))]
-    while pending:
-        value, layout = pending.pop()
-        if (node := value.producer()) is not None:
-            for index, operand in (operands_of(node, layout.on(shape_of(node.outputs[0]))) or {}).items():
-                if (x := node.inputs[index]) is not None and not operand.is_broadcast and x not in found:
-                    found.add(x)
-                    pending.append((x, operand.layout))
-    return found
+            is_queries = layout == Layout.of_heads(value)
+            operands = {0: Operand(Layout.of_heads(inputs_of(node)[0]))} if is_queries else None
+        else:
+            operands = operands_of(node, layout.on(shape_of(node.outputs[0])))
+        for index, operand in (operands or {}).items():
+            if (x := node.inputs[index]) is not None and not operand.is_broadcast and x not in found:
+                found.add(x)
+                pending.append((x, operand.layout))
 
 
 def _is_seen(g: Builder, masks: Masks, grid: Grid) -> ir.Value:

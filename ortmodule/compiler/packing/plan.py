@@ -3,20 +3,19 @@
 import collections
 import enum
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graph_transformers.facts import Effect, facts
 from graph_transformers.passes import effect_of
 from ortmodule.compiler.packing.layouts import Grid, Layout, Mark, Operand, operands_of, result_layout, same_size
 from ortmodule.compiler.packing.readers import Numbers, Readers, row_numbers
+from ortmodule.compiler.packing.sources import Sources, masks_of
 from ortmodule.graph.sizes import symbols_of
 from ortmodule.graph.values import device_of, inputs_of, is_gpu, operator_of, rank_of, shape_of
 from ortmodule.operators.attention import ATTENTION, options_of
 from ortmodule.operators.projected_loss import PROJECTED_LOSS
-from ortmodule.operators.table import is_differentiable, traits_of
 from ortmodule.settings import Settings
 from ortmodule_kernels.rows.search import HIDDEN
 
@@ -60,10 +59,10 @@ def plan_packing(graph: ir.Graph, settings: Settings) -> Plan:
         grids = worthwhile
 
 
-def find_layouts(graph: ir.Graph) -> dict[ir.Value, Layout]:
+def find_layouts(nodes: Iterable[ir.Node]) -> dict[ir.Value, Layout]:
     """Of the values whose rows are the queries of an earlier attention."""
     layouts: dict[ir.Value, Layout] = {}
-    for node in graph:
+    for node in nodes:
         if operator_of(node) == ATTENTION:
             found = Layout.of_heads(node.outputs[0]) if shape_of(node.outputs[0])[2] != 1 else None
         else:
@@ -72,28 +71,6 @@ def find_layouts(graph: ir.Graph) -> dict[ir.Value, Layout]:
         if found:
             layouts.update((value, found.on(shape_of(value))) for value in node.outputs)
     return layouts
-
-
-def late_values(graph: ir.Graph) -> set[ir.Value]:
-    """What follows a product or an effect. The rest can be computed before any row is packed, and is not packed."""
-    late: set[ir.Value] = set()
-    for node in graph:
-        if traits_of(node).flops or effect_of(node) not in (None, Effect.SIZE) or not late.isdisjoint(node.inputs):
-            late.update(node.outputs)
-    return late
-
-
-def trained_values(graph: ir.Graph) -> set[ir.Value]:
-    trained = {value for value in graph.inputs if facts(value).requires_grad}
-    for node in graph:
-        if is_differentiable(node) and not trained.isdisjoint(node.inputs):
-            trained.update(node.outputs)
-    return trained
-
-
-def masks_of(attention: ir.Node) -> list[ir.Value | None]:
-    """Its bias and its `keep`."""
-    return [*attention.inputs, None, None][3:5]
 
 
 def weights_of(node: ir.Node) -> int:
@@ -114,8 +91,9 @@ def _is_worthwhile(graph: ir.Graph, plan: Plan, grid: Grid) -> bool:
 
 class _Planner:
     def __init__(self, graph: ir.Graph, layouts: dict[ir.Value, Layout], settings: Settings) -> None:
-        self._graph, self._layouts, self._late = graph, layouts, late_values(graph)
-        self._readers = Readers(self._late, trained_values(graph), settings)
+        sources = Sources(graph)
+        self._graph, self._layouts, self._late = graph, layouts, sources.late
+        self._readers = Readers(sources, settings)
         self._packs_attention = settings.enable_embedding_sparse_optimizer
 
     def plan(self, grids: Container[Grid]) -> Plan:

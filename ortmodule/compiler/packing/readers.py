@@ -8,18 +8,17 @@ from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
-from ortmodule.compiler.packing.layouts import PASSING, Layout, Mark, axes_of
+from ortmodule.compiler.packing.layouts import PASSING, Layout, along_rows, axes_of
+from ortmodule.compiler.packing.sources import Sources
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.copying import ancestors
+from ortmodule.graph.sizes import product_of
 from ortmodule.graph.values import (
-    HOST,
     INT64,
     Dim,
     Type,
     attributes_of,
     device_of,
     inputs_of,
-    is_state,
     operator_of,
     rank_of,
     shape_of,
@@ -33,26 +32,18 @@ Numbers = Callable[[Builder], ir.Value]  # builds them, should the rows be packe
 
 def row_numbers(x: ir.Value, layout: Layout) -> Numbers | None:
     """In the shape of `x`, but for a size of 1 along its other axes."""
-    if any(not isinstance(factor, Mark) for axis in layout.row_axes for factor in layout.axes[axis]):
-        return None
-    shape, grid = [dim if axis in layout.row_axes else 1 for axis, dim in enumerate(shape_of(x))], layout.grid
-    marks = [factor for factor in layout.factors if isinstance(factor, Mark)]
 
     def build(g: Builder) -> ir.Value:
-        count = Layout(grid, ((Mark.BATCH, Mark.POSITION),)).shape(grid)
-        numbers = g.Range(g.size(0), g.size(count[0]), g.size(1), like=Type(INT64, count, device_of(x)))
-        if marks == [Mark.POSITION, Mark.BATCH]:
-            numbers = g.transpose(g.reshape(numbers, grid), [1, 0])
-        return g.reshape(numbers, shape)
+        count = product_of(layout.grid)
+        numbers = g.Range(g.size(0), g.size(count), g.size(1), like=Type(INT64, (count,), device_of(x)))
+        return along_rows(g, numbers, x, layout)
 
-    return build
+    return build if layout.has_bare_rows else None
 
 
 class Readers:
-    """`late` holds the values that cannot be had before the first product, and `trained` those with gradients."""
-
-    def __init__(self, late: Container[ir.Value], trained: Container[ir.Value], settings: Settings) -> None:
-        self._late, self._trained = late, trained
+    def __init__(self, sources: Sources, settings: Settings) -> None:
+        self._sources, self._late = sources, sources.late
         self._heeds_labels = settings.enable_label_sparse_optimizer
         self._heeds_padding = settings.enable_embedding_sparse_optimizer
 
@@ -60,12 +51,10 @@ class Readers:
         """None if the node may read every row of that operand."""
         x = node.inputs[index]
         assert x is not None
-        numbers = row_numbers(x, layout)
-        is_matrix = all(axis in layout.row_axes or dim == 1 for axis, dim in enumerate(shape_of(x)[:-1]))
-        is_matrix &= rank_of(x) - 1 not in layout.row_axes
-        if numbers is None:
+        if (numbers := row_numbers(x, layout)) is None:
             return None
-        if is_matrix:
+        wide = {axis for axis, dim in enumerate(shape_of(x)) if dim != 1} - layout.row_axes
+        if wide <= (last := {rank_of(x) - 1}) and not layout.row_axes & last:
             return self._follow(node, index, numbers)
         return self._masked(node, index, numbers, layout.row_axes)
 
@@ -77,7 +66,8 @@ class Readers:
 
         def build(g: Builder) -> ir.Value:
             is_used = g.Not(g.Equal(labels, loss.attributes.get_int("ignore_index", -100)))
-            if needed is not None and needed not in self._late:  # a label out of range has to raise its error
+            if needed is not None and self._sources.can_choose_rows(needed):
+                # A label out of range has to raise its error.
                 classes = shape_of(inputs_of(loss)[1])[0]
                 is_used = g.And(is_used, g.Or(needed, g.Or(g.Less(labels, 0), g.GreaterOrEqual(labels, classes))))
             return g.Where(is_used, g.reshape(numbers(g), shape_of(labels)), g.size(-1))
@@ -126,10 +116,12 @@ class Readers:
         operands = inputs_of(node)
         mask = _behind(operands[1 - index], ("Expand", "Cast")) if kind == "Mul" else _behind(operands[0], ("Expand",))
         assert x is not None
-        if mask in self._late or mask in self._trained or rank_of(mask) > rank_of(x):
+        if not self._sources.can_choose_rows(mask) or rank_of(mask) > rank_of(x):
             return None
         varies = [axis for axis, dim in enumerate(shape_of(mask), rank_of(x) - rank_of(mask)) if dim != 1]
-        if not varies or any(axis not in row_axes for axis in varies) or not _is_from_the_batch(mask):
+        if not varies or any(axis not in row_axes for axis in varies):
+            return None
+        if mask not in self._sources.from_batch:  # a factor that follows from the positions is hardly ever zero
             return None
 
         def build(g: Builder) -> ir.Value:
@@ -138,13 +130,6 @@ class Readers:
             return g.Where(condition, *(branches if kind == "Where" and index == 1 else reversed(branches)))
 
         return [build]
-
-
-def _is_from_the_batch(mask: ir.Value) -> bool:
-    """A factor that follows from the positions alone is hardly ever zero."""
-    sizes = {value for node in ancestors([mask]) if node.op_type == "Shape" for value in node.outputs}
-    sources = [mask, *(value for node in ancestors([mask], stop_at=sizes) for value in inputs_of(node))]
-    return any(value.is_graph_input() and device_of(value) != HOST and not is_state(value) for value in sources)
 
 
 def _picks_rows(node: ir.Node) -> bool:

@@ -2,27 +2,20 @@
 
 import collections
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from graph_transformers.passes import remove_dead_nodes
 from ortmodule.compiler.packing.layouts import RESHAPES, Grid, Layout, Mark, Operand, sized
-from ortmodule.compiler.packing.plan import (
-    Level,
-    Plan,
-    Step,
-    late_values,
-    masks_of,
-    plan_packing,
-    trained_values,
-    weights_of,
-)
+from ortmodule.compiler.packing.plan import Level, Plan, Step, plan_packing, weights_of
+from ortmodule.compiler.packing.sources import Sources
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.copying import ancestors
 from ortmodule.graph.sizes import estimated_size, expect, product_of
 from ortmodule.graph.values import (
     INT64,
+    Dim,
     Type,
     attributes_of,
     device_of,
@@ -37,6 +30,8 @@ from ortmodule.operators.packing import FIND_ROWS, REACH
 from ortmodule.operators.projected_loss import PROJECTED_LOSS
 from ortmodule.operators.random import KEEP_MASK
 from ortmodule.settings import Settings
+
+_OPTIONS_OF_MASKS = ("causal", "window", "fill", "nan_rows")
 
 
 class _Rows(NamedTuple):
@@ -70,41 +65,47 @@ def pack_rows(graph: ir.Graph, settings: Settings) -> Iterator[str]:
     yield from ["packed_rows"] * len(rows)
 
 
+class _Link(NamedTuple):
+    """What decides the keys that an attention's queries reach. Most layers have the same."""
+
+    queries: Grid | None  # if they are packed
+    keys: Grid
+    query_count: Dim
+    masks: tuple[ir.Value | None, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, attention: ir.Node, step: Step, sources: Sources) -> "_Link":
+        queries, keys = step.results.grid if step.results else None, step.operands[1].layout.grid
+        options = tuple(item for item in attributes_of(attention).items() if item[0] in _OPTIONS_OF_MASKS)
+        return cls(queries, keys, shape_of(attention.outputs[0])[2], sources.early_masks(attention), options)
+
+    def reach(self, g: Builder) -> ir.Value:
+        sizes = self.keys.batch, self.query_count, self.keys.length
+        result = Type(INT64, (*sizes[:2], 2), g.device)
+        return g.node(REACH, [*self.masks, sizes], [result], **dict(self.options)).outputs[0]
+
+
 def _find_rows(graph: ir.Graph, plan: Plan, device: str) -> dict[Grid, _Rows]:
     """One node for the whole graph, before all products, so that a GPU is waited for once and while it is idle."""
-    g, late, trained = Builder(graph), late_values(graph), trained_values(graph)
+    g, sources = Builder(graph), Sources(graph)
     g.device = device
-    layouts = [x for step in plan.steps.values() for x in (step.results, *(y.layout for y in step.operands.values()))]
-    grids = list(dict.fromkeys(layout.grid for layout in layouts if layout))
+    grids = list(dict.fromkeys(x.layout.grid for step in plan.steps.values() for x in step.operands.values()))
     reads = [(grids.index(grid), numbers(g)) for grid, each in plan.reads.items() for numbers in each]
-    links: dict[tuple[object, ...], tuple[int, int, ir.Value]] = {}
-    work = collections.Counter[tuple[Grid, Level]]()
+    links, work = dict[_Link, None](), collections.Counter[tuple[Grid, Level]]()
     for node, step in plan.steps.items():
         if weights := weights_of(node):
-            work[step.operands[0].layout.grid, step.level] += weights * (1 + len(trained & {*node.inputs[:2]}))
+            products = 1 + len(sources.trained & {*node.inputs[:2]})
+            work[step.operands[0].layout.grid, step.level] += weights * products
         elif operator_of(node) == ATTENTION and 1 in step.operands:
-            masks = [None if mask in late else mask for mask in masks_of(node)]
-            options = {name: value for name, value in attributes_of(node).items() if name in _OPTIONS_OF_MASKS}
-            sides = grids.index(step.results.grid) if step.results else -1, grids.index(step.operands[1].layout.grid)
-            batch, _, queries, _ = shape_of(node.outputs[0])
-            if (key := (*sides, queries, *masks, *options.items())) not in links:
-                sizes = batch, queries, grids[sides[1]].length
-                found = g.node(REACH, [*masks, sizes], [Type(INT64, (batch, queries, 2), device)], **options)
-                links[key] = (*sides, found.outputs[0])
-    types = []
-    for number, grid in enumerate(grids):
-        spans, read = (ir.SymbolicDim(f"{name}_rows{number}") for name in ("packed", "read"))
-        types += [Type(INT64, shape, device) for shape in [(spans,), (grid.batch, 3), (read,), (read,)]]
-        for symbol in (spans, read):
-            expect(graph, str(symbol), estimated_size(grid))
-    evidence = [*(numbers for _, numbers in reads), *(reach for *_, reach in links.values())]
+            links[_Link.of(node, step, sources)] = None
     search = g.node(
         FIND_ROWS,
-        [[dim for grid in grids for dim in grid], *evidence],
-        types,
+        [[dim for grid in grids for dim in grid], *(x for _, x in reads), *(link.reach(g) for link in links)],
+        [each for number, grid in enumerate(grids) for each in _types_of_rows(g, grid, number)],
         reads=[grid for grid, _ in reads],
-        queries=[link[0] for link in links.values()],
-        keys=[link[1] for link in links.values()],
+        queries=[grids.index(link.queries) if link.queries else -1 for link in links],
+        keys=[grids.index(link.keys) for link in links],
         span_work=[work[grid, Level.SPANS] for grid in grids],
         read_work=[work[grid, Level.READ] for grid in grids],
     )
@@ -113,7 +114,11 @@ def _find_rows(graph: ir.Graph, plan: Plan, device: str) -> dict[Grid, _Rows]:
     return {grid: _Rows(*search.outputs[4 * number : 4 * number + 4]) for number, grid in enumerate(grids)}
 
 
-_OPTIONS_OF_MASKS = ("causal", "window", "fill", "nan_rows")
+def _types_of_rows(g: Builder, grid: Grid, number: int) -> list[Type]:
+    spans, read = (ir.SymbolicDim(f"{name}_rows{number}") for name in ("packed", "read"))
+    for symbol in (spans, read):
+        expect(g.graph, str(symbol), estimated_size(grid))
+    return [Type(INT64, shape, g.device) for shape in [(spans,), (grid.batch, 3), (read,), (read,)]]
 
 
 class _Packer:

@@ -31,7 +31,7 @@ from ortmodule.private.dynamo.corrections import QUANTIZATION
 from ortmodule.private.dynamo.passes import Passes
 from ortmodule.private.dynamo.questions import Answer
 from ortmodule.private.names import optional, private
-from ortmodule.settings.outputs import check_names, keep_only, mark_positions
+from ortmodule.settings.outputs import check_names, keep_only, mark_results
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
 
@@ -82,7 +82,9 @@ def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _call_for(outputs: Sequence[str], zero_padding: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The other outputs are dropped inside the captured frame, so that its graph does not have them."""
     result, known = keep_only(forward(*args, **kwargs), outputs)
-    return mark_positions(result) if zero_padding else result, known
+    if zero_padding and torch.compiler.is_dynamo_compiling():
+        mark_results(result)
+    return result, known
 
 
 class FrontEnd:

@@ -21,6 +21,20 @@ class Result:
     extra: torch.Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class Halving:
+    loss: torch.Tensor
+    extra: torch.Tensor
+
+    def __post_init__(self):
+        object.__setattr__(self, "loss", self.loss / 2)
+
+
+class Named(dict):
+    def __init__(self, loss=None, extra=None):
+        super().__init__(loss=loss, extra=extra)
+
+
 class TwoOutputs(nn.Module):
     def __init__(self, pack, breaks=False):
         super().__init__()
@@ -43,7 +57,10 @@ def computes_extra(wrapped):
         (lambda loss, extra: {"loss": loss, "extra": extra}, "loss", dict.values),
         (lambda loss, extra: collections.OrderedDict(loss=loss, extra=extra), "loss", lambda out: out.values()),
         (lambda loss, extra: (loss, extra), 0, tuple),
+        (lambda loss, extra: [loss, extra], 0, tuple),
         (Pair, "loss", tuple),
+        (Named, "loss", dict.values),
+        (Halving, "loss", lambda out: vars(out).values()),
         (Result, "loss", lambda out: vars(out).values()),
     ],
 )
