@@ -158,9 +158,10 @@ struct Wishes {
 
   void clear() { next = end = 0; }
 
-  SEPARATE void add(Matrix<Element> x) {
+  template <class T>
+  SEPARATE void add(Matrix<T> x) {
     if (next == end) clear();
-    int per_row = ceil_div(x.width * sizeof(Element), 128), rows = min(x.rows, (CAPACITY - end) / per_row);
+    int per_row = ceil_div(x.width * sizeof(T), 128), rows = min(x.rows, (CAPACITY - end) / per_row);
     const char** added = pairs + end;
     end += rows * per_row;
     for (int pair = 0; pair < per_row; pair++)
@@ -169,7 +170,7 @@ struct Wishes {
 
   INLINE void grant(unsigned multiplications) {
     const int first = next, last = next = min<int>(end, first + 1 + multiplications / PACE);
-    for (int i = first; i < last; i++) __builtin_prefetch(pairs[i], 0, 2), __builtin_prefetch(pairs[i] + 64, 0, 2);
+    for (int i = first; i < last; i++) __builtin_prefetch(pairs[i]), __builtin_prefetch(pairs[i] + 64);
   }
 };
 

@@ -214,8 +214,9 @@ struct Worker {
       }
   }
 
+  template <class T = Element>
   void wish(const View& x, i64 b, i64 h, Span span, i64 first, i64 width) {
-    if (first < span.count) wishes.add(x.rows(b, h, span.offset + first, min<i64>(span.count - first, TILE), width));
+    if (first < span.count) wishes.add(x.rows<T>(b, h, span.offset + first, min<i64>(span.count - first, TILE), width));
   }
 
   // Asks for what this block will write and what the next will read.
@@ -231,6 +232,10 @@ struct Worker {
     if (next_b == c.B) return;
     const Span span = c.queries_of(next_b);
     wish(c.q, next_b, next_h, span, first, c.D), (wish(like_out, next_b, next_h, span, first, c.E), ...);
+    if (!c.bias.batch || !c.bias.row || c.N > 4 * TILE) return;  // else it is in the cache, or its rows are foreseen
+    const Span positions = {span.first, 0, span.count};
+    wish<float>(c.bias, next_b, next_h, positions, first, c.N);
+    if (c.dbias.data) wish<float>(c.dbias, next_b, next_h, positions, first, c.N);
   }
 
   // The same for a tile, whose gradients would not stay in the cache beside those of many others.
