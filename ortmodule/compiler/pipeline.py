@@ -5,7 +5,7 @@ import onnx_ir as ir
 from graph_transformers.facts import Role, facts
 from graph_transformers.passes import remove_dead_nodes
 from ortmodule.compiler.driver import Observer, Pass, always, rules, run_passes
-from ortmodule.compiler.forward.attention import fuse_attention
+from ortmodule.compiler.forward.attention import fuse_attention, lay_out_biases
 from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
@@ -73,6 +73,7 @@ FORWARD: list[Pass | str] = [
     _drop_views,
     apply_user_rules,
     fuse_attention,
+    lay_out_biases,
     roll_loops,
     start_compiling,
     hoist_slices,

@@ -7,9 +7,10 @@ from graph_transformers import apply_rules, builtin_rules
 from graph_transformers.facts import facts
 from ortmodule.compiler.driver import Events
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import device_of, operator_of, set_inputs
+from ortmodule.graph.values import FLOATS, device_of, inputs_of, operator_of, rank_of, set_inputs, shape_of
 from ortmodule.operators.attention import ATTENTION
 from ortmodule.operators.random import new_seed
+from ortmodule.operators.table import traits_of
 from ortmodule.settings import Settings
 from ortmodule_kernels.attention import needs_host_seed
 
@@ -38,3 +39,26 @@ def fuse_attention(graph: ir.Graph, settings: Settings) -> Events:
                 if choice is not None:
                     node.attributes.add(ir.AttrInt64(name, choice))
     return [*outcome.fired, *(miss for miss in outcome.near_misses if miss.rule in finders)]
+
+
+def lay_out_biases(graph: ir.Graph, _: Settings) -> None:
+    """A relative bias is looked up with its heads last, and kernels read it along the keys.
+
+    It is copied into that order once, before masks make it larger, and not by each layer in each direction.
+    """
+    pending = [bias for node in graph if operator_of(node) == ATTENTION and (bias := node.inputs[3])]
+    seen = set(pending)
+    while pending:
+        x = pending.pop()
+        if (node := x.producer()) is None or x.dtype not in FLOATS or rank_of(x) < 2:
+            continue
+        perm = node.attributes.get_ints("perm")
+        if operator_of(node) == "Transpose" and perm and perm[-1] != rank_of(x) - 1 and shape_of(x)[-1] != 1:
+            readers, g = list(x.uses()), Builder.beside(node)
+            with g.right_after(x):
+                copy = g.op("ortmodule::Copy", x, order=list(range(rank_of(x))))
+            for reader, index in readers:
+                reader.replace_input_with(index, copy)
+        elif traits_of(node).view or traits_of(node).elementwise:
+            pending += (operand for operand in inputs_of(node) if operand not in seen)
+            seen.update(inputs_of(node))

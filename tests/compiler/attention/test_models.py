@@ -6,6 +6,7 @@ import transformers as hf
 from torch import nn
 
 import ortmodule
+from ortmodule_kernels import attention
 from parity import assert_parity, randint, randn, train_step
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 16}
@@ -49,6 +50,18 @@ def test_transformers(name, implementation):
     operators = operators_after_training(model, run, atol=1e-4)
     assert "Softmax" not in operators
     assert operators.count("Attention") == (3 if name == "t5" else 1)
+
+
+def test_biases_reach_the_kernels_along_their_keys_and_no_larger_than_need_be(monkeypatch):
+    def forward(q, k, v, bias, *others, forward=attention.forward, **spans):
+        biases.append(bias)
+        return forward(q, k, v, bias, *others, **spans)
+
+    biases, ids = [], randint(50, 2, 6)
+    monkeypatch.setattr(attention, "forward", forward)
+    net = ortmodule.ORTModule(hf.AutoModel.from_config(MODELS["t5"](), attn_implementation="sdpa"))
+    net(input_ids=ids, attention_mask=(ids > 9).long(), decoder_input_ids=ids[:, :4])
+    assert [(bias.shape[1], bias.stride(3)) for bias in biases] == [(4, 1), (4, 1), (1, 1)]
 
 
 class SelfAttention(nn.Module):

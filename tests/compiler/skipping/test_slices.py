@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from language_models import Block, batch
 from ortmodule import ORTModule, explain
@@ -45,6 +46,36 @@ def test_results_are_eagers(finish, hoists):
     wrappers = []
     assert_parity(lambda model: wrappers.append(ORTModule(model)) or wrappers[0], Pooled(finish), run)
     assert explain(wrappers[0]).rewrites.count("hoisted_slice") == hoists * len(explain(wrappers[0]).graphs)
+
+
+class OneQuery(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.q, self.kv, self.out, self.attend = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), attend
+
+    def forward(self, x):
+        q, kv = (y.unflatten(2, (2, 4)).transpose(1, 2) for y in (self.q(x), self.kv(x)))
+        return self.out(self.attend(q, kv, x).transpose(1, 2).flatten(2) + x)[:, -2]
+
+
+@pytest.mark.parametrize(
+    ("attend", "is_narrowed"),
+    [
+        (lambda q, kv, x: sdpa(q, kv, kv, x[:, None, None, :, 0] > -1), True),
+        (lambda q, kv, x: sdpa(q, q, kv, kv[..., :1] * kv[..., :1].mT), True),
+        (lambda q, kv, x: sdpa(q, kv, kv, is_causal=True), False),
+    ],
+    ids=["masked keys", "learned bias", "causal"],
+)
+def test_the_last_attention_has_one_query(attend, is_narrowed):
+    def run(net):
+        for length in 7, 5:
+            yield train_step(net, randn(3, length, 8))
+
+    graph = explain(assert_parity(ORTModule, OneQuery(attend), run)).graphs[-1].graph
+    (out,) = (node.output[0] for node in graph.node if node.op_type == "Attention")
+    (queries,) = (value.type.tensor_type.shape.dim[2] for value in graph.value_info if value.name == out)
+    assert (queries.dim_value == 1) == is_narrowed
 
 
 def test_a_narrowed_dropout_gives_backward_its_mask():
