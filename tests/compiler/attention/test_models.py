@@ -52,6 +52,7 @@ def test_transformers(name, implementation):
     assert operators.count("Attention") == (3 if name == "t5" else 1)
 
 
+@pytest.mark.sweep
 def test_biases_reach_the_kernels_along_their_keys_and_no_larger_than_need_be(monkeypatch):
     def forward(q, k, v, bias, *others, forward=attention.forward, **spans):
         biases.append(bias)

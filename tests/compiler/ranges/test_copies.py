@@ -61,15 +61,20 @@ APART = {
     "grouped": lambda x: heads(x[..., : 4 * D]).split([2, 1, 1], 1),
     "other views": lambda x: [heads((parts := x.chunk(3, -1))[0]), heads(parts[1]), parts[2].reshape(-1, H, 5, D)],
 }
+QUICK = "chunk", "index", "another order", "one part twice", "other views"
+sweep = pytest.mark.sweep
 
 
-@pytest.mark.parametrize("name", [*JOINED, *APART])
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=sweep) for name in JOINED | APART]
+)
 def test_the_gradients_of_one_projection_are_written_into_one_tensor(name):
     found = kernels(Around(attending((JOINED | APART)[name]), 3 * H * D), 5, 6)
     assert ("stacked_attention_grad" in found) == (name in JOINED)
     assert name in APART or not found & {"concat", "slice_grad"}
 
 
+@sweep
 def test_multihead_attention_joins_them_too():
     layer = nn.TransformerEncoderLayer(16, 2, 8, dropout=0.0, batch_first=True)
     assert "stacked_attention_grad" in kernels(layer, 5, 16)

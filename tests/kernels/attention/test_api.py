@@ -72,6 +72,20 @@ def test_a_long_masked_problem_on_the_cpu_is_left_to_the_kernel_that_skips():
     assert not is_refused(Case(M=9, N=600, keep="B11N")) and not is_refused(Case(keep="B1MN"))
 
 
+@pytest.mark.parametrize("switches", [{}, {"use_flash": True}, UNFUSED], ids=str)
+def test_gradients_go_into_a_stack_laid_out_like_the_projection(switches, threads):
+    options, projection = Options(dropout=0.1, **switches), torch.randn(1, 70, 3, 2, 8).permute(2, 0, 3, 1, 4)
+    (q, k, v), grad = projection, torch.randn(1, 2, 70, 8)
+    stack = attention.empty_stack(q, k)
+    with interpreting():
+        out, stats = attention.forward(q, k, v, None, None, SEED, options)
+        attention.backward(grad, q, k, v, None, None, out, stats, SEED, options, stack=stack)
+    assert stack.permute(1, 3, 0, 2, 4).is_contiguous()
+    assert_close((out, *stack), truth(q, k, v, None, None, grad, options), torch.float32)
+    with pytest.raises(ValueError, match="empty_stack"):
+        attention.backward(grad, q, k, v, None, None, out, stats, SEED, options, stack=stack[..., :4])
+
+
 def test_switches(untimed):
     case = CASES["grouped"]
     assert answered_by(case.but(use_efficient=True)) == ["efficient"] * 2
