@@ -10,7 +10,7 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
-from ortmodule.compiler.forward.images import mark_smooth_convolutions, open_norms, split_norms
+from ortmodule.compiler.forward.images import keep_places_of_maxima, mark_smooth_convolutions, open_norms, split_norms
 from ortmodule.compiler.forward.loops import roll_loops
 from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
@@ -92,6 +92,7 @@ TRAINING: list[Pass | str] = [
     pack_rows,
     fuse_message_passing,
     recompute_blocks,
+    keep_places_of_maxima,
     open_norms,
     differentiate,
     split_norms,

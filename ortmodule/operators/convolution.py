@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Convolutions."""
 
 import functools
 import math
@@ -13,7 +13,6 @@ from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import FLOATS, Type, attributes_of, device_of, inputs_of, rank_of
 from ortmodule.operators.table import (
-    ATEN_ON_GPU,
     Call,
     Wants,
     aten,
@@ -26,7 +25,6 @@ from ortmodule.operators.table import (
 )
 from ortmodule_kernels.choice import Choice
 from ortmodule_kernels.convolution import filters
-from ortmodule_kernels.convolution import max_pool as pooling
 from ortmodule_kernels.convolution.native import Geometry
 
 traits("Conv", flops=lambda node, y, x, weight, *_: 2 * y.numel() * math.prod(weight.shape[1:]))
@@ -35,19 +33,19 @@ for _name in ("ortmodule::ConvInputGrad", "ortmodule::ConvWeightGrad"):
     traits(_name, flops=lambda node, result, dy, x, weight: 2 * dy.numel() * math.prod(weight.shape[1:]))
 
 
-def _per_axis(sizes: list[Any], rank: int) -> list[Any]:
+def per_axis(sizes: list[Any], rank: int) -> list[Any]:
     return sizes * rank if len(sizes) == 1 else sizes
 
 
-def _window(rank: int, strides: list[Any], padding: list[Any], dilations: list[Any]) -> dict[str, Any] | None:
+def window_attributes(rank: int, strides: list[Any], padding: list[Any], dilations: list[Any]) -> dict[str, Any] | None:
     """ONNX's attributes for a sliding window, unless one of them is symbolic."""
     if not all(isinstance(size, int) for size in strides + padding + dilations):
         return None
-    strides, padding, dilations = (_per_axis(sizes, rank) for sizes in (strides, padding, dilations))
+    strides, padding, dilations = (per_axis(sizes, rank) for sizes in (strides, padding, dilations))
     return {"strides": strides, "pads": padding * 2, "dilations": dilations}
 
 
-def _symmetric(pads: list[int]) -> list[int]:
+def symmetric(pads: list[int]) -> list[int]:
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     if before != after:
         raise NotImplementedError(f"uneven padding {pads}")
@@ -57,12 +55,15 @@ def _symmetric(pads: list[int]) -> list[int]:
 @translation(aten.convolution.default)
 def _convolution(g: Builder, out: Type, x: ir.Value, weight: ir.Value, bias: ir.Value | None, *options: Any) -> Any:
     strides, padding, dilations, transposed, extra, groups = options
-    window, operands = _window(rank_of(x) - 2, strides, padding, dilations), [x, weight, *([bias] if bias else [])]
+    window, operands = (
+        window_attributes(rank_of(x) - 2, strides, padding, dilations),
+        [x, weight, *([bias] if bias else [])],
+    )
     if window is None or out.dtype not in FLOATS or not isinstance(groups, int):
         return None
     if not transposed:
         return g.Conv(*operands, group=groups, **window, like=out)
-    extra = _per_axis(extra, rank_of(x) - 2)  # with more than a stride of it, it is no convolution's gradient
+    extra = per_axis(extra, rank_of(x) - 2)  # with more than a stride of it, it is no convolution's gradient
     fits = all(isinstance(size, int) and size < stride for size, stride in zip(extra, window["strides"]))
     if not fits or out.device != "cpu" or 0 in out.shape:
         return None
@@ -80,7 +81,7 @@ def convolve(
     dilations: list[int],
     group: int = 1,
 ) -> Tensor:
-    return torch.convolution(x, weight, bias, strides, _symmetric(pads), dilations, False, [0] * len(strides), group)
+    return torch.convolution(x, weight, bias, strides, symmetric(pads), dilations, False, [0] * len(strides), group)
 
 
 @kernel("ConvTranspose")
@@ -95,12 +96,12 @@ def convolve_transposed(
     output_padding: list[int],
     group: int = 1,
 ) -> Tensor:
-    return torch.convolution(x, weight, bias, strides, _symmetric(pads), dilations, True, output_padding, group)
+    return torch.convolution(x, weight, bias, strides, symmetric(pads), dilations, True, output_padding, group)
 
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: int, *options: Any) -> Tensor:
     strides, pads, dilations, group = options
-    window = strides, _symmetric(pads), dilations, False, [0] * len(strides), group
+    window = strides, symmetric(pads), dilations, False, [0] * len(strides), group
     return aten.convolution_backward(dy, x, weight, None, *window, [wanted == 0, wanted == 1, False])[wanted]
 
 
@@ -121,7 +122,7 @@ def convolve_weight_grad(
 def _on_images(operator: Choice, node: ir.Node) -> tuple[Callable[..., Tensor], Geometry]:
     """`operator` for the node's window. To the kernels, a sequence is an image of one row."""
     attributes, run = attributes_of(node), operator.prepare()
-    window = attributes["strides"], _symmetric(list(attributes["pads"])), attributes["dilations"]
+    window = attributes["strides"], symmetric(list(attributes["pads"])), attributes["dilations"]
     geometry = Geometry(*map(tuple, window), attributes.get("group", 1))  # type: ignore[call-arg, arg-type]
     if len(geometry.stride) > 1:
         return lambda x, weight, third: run(x, weight, third, geometry), geometry
@@ -201,40 +202,3 @@ def _transposed_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Val
         g.op("ortmodule::ConvWeightGrad", x, dy, weight, like=weight, **window),
         g.reduce("ReduceSum", dy, [0, *range(2, rank_of(dy))]),
     ]
-
-
-ATEN_ON_GPU.add(aten.max_pool2d.default)
-
-
-@translation(aten.max_pool2d.default)
-def _max_pool(g: Builder, out: Type, x: ir.Value, size: list[Any], strides: list[Any], *options: Any) -> Any:
-    padding, dilations, ceil_mode = options
-    window = _window(2, strides or size, padding, dilations)
-    if window is None or rank_of(x) != 4 or out.dtype not in FLOATS:
-        return None
-    attributes = {"kernel_shape": _per_axis(size, 2), "ceil_mode": int(ceil_mode), **window}
-    return g.MaxPool(x, like=out, **attributes)
-
-
-def _bind_pool(operator: Callable[..., Tensor], node: ir.Node) -> Call:
-    attributes = attributes_of(node)
-    sizes = attributes["kernel_shape"], attributes["strides"], _symmetric(attributes["pads"]), attributes["dilations"]
-    size, stride, padding, dilation = map(tuple, sizes)
-    window = pooling.Window(size, stride, padding, dilation, bool(attributes.get("ceil_mode")))
-
-    def max_pool(x: Tensor, *dy: Tensor) -> Tensor:
-        return operator(x, window, *dy)
-
-    max_pool.__name__ += "_grad" * (node.op_type != "MaxPool")
-    return Call(max_pool, [Wants.TENSOR] * len(node.inputs))
-
-
-for _name, _operator in ("MaxPool", pooling.forward), ("ortmodule::MaxPoolGrad", pooling.backward):
-    binder(_name)(functools.partial(_bind_pool, _operator.reference.run))
-    binder(_name, fast=True)(lambda node, operator=_operator: _bind_pool(operator.prepare(), node))
-
-
-@gradient("MaxPool")
-def _max_pool_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Value]:
-    (x,) = inputs_of(node)
-    return [g.op("ortmodule::MaxPoolGrad", x, dy, **attributes_of(node))]

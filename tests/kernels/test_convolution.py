@@ -212,9 +212,10 @@ def check_max_pool(name, dtype, window):
     (source,) = exact(x)
     expected = torch.max_pool2d(source, *window)
     grad = torch.randint(-3, 4, expected.shape).to(dtype)
-    assert_near(run_candidate(max_pool.forward, name, x, window), expected, F32)
+    y, places = run_candidate(max_pool.forward, name, x, window, True)
+    assert_near(y, expected, F32)
     (wanted,) = torch.autograd.grad(expected, source, grad.double())
-    assert torch.equal(run_candidate(max_pool.backward, name, x, window, grad).double(), wanted)
+    assert torch.equal(run_candidate(max_pool.backward, name, places, window, grad, x.shape[2:]).double(), wanted)
 
 
 WINDOWS = [
@@ -228,7 +229,7 @@ WINDOWS = [
 @pytest.mark.parametrize("name", ["cpp", "aten"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("window", WINDOWS)
-def test_max_pool(name, dtype, window):
+def test_max_pool(name, dtype, window, threads):
     check_max_pool(name, dtype, window)
 
 

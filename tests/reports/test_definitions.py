@@ -200,7 +200,7 @@ def projections():
 # A model, the shape of one example, and the operators that its graph must hold.
 CASES = {
     "heads": (projections, (4,), "ProjectedCrossEntropy ProjectedCrossEntropyGrad Borrow Watch Route"),
-    "images": (convolutions, (4, 8, 11), "ConvInputGrad ConvWeightGrad BatchNormalizationGrad MaxPoolGrad"),
+    "images": (convolutions, (4, 8, 11), "ConvInputGrad ConvWeightGrad BatchNormalizationGrad Unpool"),
     "attention": (lambda: Net(attention, q=(5, 8), k=(5, 8), v=(5, 8), bias=(4, 1, 5)), (4, 5, 8), "AttentionGrad"),
     "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient Roll"),
     "norms": (lambda: Net(norms, gain=(4, 3), weight=(4, 3), bias=(4, 3)), (4, 3), "LayerNormalizationGrad"),

@@ -1,4 +1,4 @@
-// Max pooling of channels-last images. Backward finds the maxima again, so no indices are kept. Define ELEMENT.
+// Max pooling of channels-last images. A place is the number of a pixel in its image. Define ELEMENT.
 #include "images.h"
 using namespace simd;
 
@@ -14,73 +14,72 @@ struct Span {
   }
 };
 
-// visit(offset of a pixel in its image, its number in the window)
-template <class Visit>
-SIMD_INLINE void for_pixels(const Windows& w, Span rows, Span columns, Visit visit) {
-  int tap = 0;
-  for (i64 y = rows.first; y < rows.end; y += w.down.dilation)
-    for (i64 x = columns.first; x < columns.end; x += w.across.dilation)
-      visit((y * w.across.size + x) * w.channels, tap++);
-}
-
-// As in ATen, the first of equal values wins, and the last NaN.
-SIMD_INLINE vfloat maximum(const Windows& w, const Element* image, Span rows, Span columns, int lanes, vint& winner) {
-  vfloat best = splat(-INF);
-  winner = vint{};
-  for_pixels(w, rows, columns, [&](i64 at, int tap) INLINE {
-    __builtin_prefetch(image + at + w.down.stride * w.across.size * w.channels, 0, 2);
-    vfloat value = load(image + at, lanes);
-    winner = value > best ? vint{} + tap : winner;
-    winner = value == value ? winner : vint{} + tap;
-    best = value > best ? value : best;
-    best = value == value ? best : value;
-  });
-  return best;
-}
-
-extern "C" void forward(const Windows* given, const Element* x, Element* y, int threads) {
+// As in ATen, the first of equal values wins, and the last NaN. `places` may be null.
+extern "C" void forward(const Windows* given, const Element* x, Element* y, i32* places, int threads) {
   const Windows w = *given;
-#pragma omp parallel for num_threads(threads) schedule(static) firstprivate(w)
-  for (i64 row = 0; row < w.batch * w.down.result_size; row++) {
-    const Element* image = x + row / w.down.result_size * w.image_size();
-    Span rows(w.down, row % w.down.result_size);
-    for (i64 j = 0; j < w.across.result_size; j++) {
-      Span columns(w.across, j);
-      Element* pixel = y + (row * w.across.result_size + j) * w.channels;
+#pragma omp parallel num_threads(threads) firstprivate(w)
+  {
+    const Share own(w.batch * w.down.result_size * w.across.result_size);
+    Cursor at(w.down.result_size, w.across.result_size, own.begin);
+    for (i64 pixel = own.begin; pixel < own.end; pixel++, at.advance()) {
+      const Span rows(w.down, at.y), columns(w.across, at.x);
       for_vectors(w.channels, [&](i64 c, int lanes) INLINE {
-        vint winner;
-        store(pixel + c, maximum(w, image + c, rows, columns, lanes, winner), lanes);
+        const Element* image = x + at.sample * w.image_size() + c;
+        vfloat best = splat(-INF);
+        vint winner = vint{} + i32(rows.first * w.across.size + columns.first);
+        for (i64 i = rows.first; i < rows.end; i += w.down.dilation)
+          for (i64 j = columns.first; j < columns.end; j += w.across.dilation) {
+            const i64 place = i * w.across.size + j;
+            __builtin_prefetch(image + (place + w.down.stride * w.across.size) * w.channels, 0, 2);
+            const vfloat value = load(image + place * w.channels, lanes);
+            winner = value > best ? vint{} + i32(place) : winner;
+            winner = value == value ? winner : vint{} + i32(place);
+            best = value > best ? value : best;
+            best = value == value ? best : value;
+          }
+        store(y + pixel * w.channels + c, best, lanes);
+        if (places) store((float*)places + pixel * w.channels + c, (vfloat)winner, lanes);
       });
     }
   }
 }
 
-extern "C" void backward(const Windows* given, const Element* x, const Element* grad, Element* x_grad, int threads) {
-  const Windows w = *given;
-  const i64 row_size = w.across.size * w.channels;
-#pragma omp parallel for num_threads(threads) schedule(static) firstprivate(w)
-  for (i64 sample = 0; sample < w.batch; sample++) {
-    Element* sums = x_grad + sample * w.image_size();
-    i64 cleared = 0;  // rows are zeroed just before their first use, while that leaves them in the cache
-    auto clear_up_to = [&](i64 end) {
-      for (; cleared < end; cleared++) __builtin_memset(sums + cleared * row_size, 0, row_size * sizeof *sums);
-    };
-    for (i64 i = 0; i < w.down.result_size; i++) {
-      Span rows(w.down, i);
-      clear_up_to(rows.end);
-      for (i64 j = 0; j < w.across.result_size; j++) {
-        Span columns(w.across, j);
-        const Element* pixel = grad + ((sample * w.down.result_size + i) * w.across.result_size + j) * w.channels;
-        for_vectors(w.channels, [&](i64 c, int lanes) INLINE {
-          vint winner;
-          maximum(w, x + sample * w.image_size() + c, rows, columns, lanes, winner);
-          vfloat g = load(pixel + c, lanes);
-          for_pixels(w, rows, columns, [&](i64 at, int tap) INLINE {
-            store(sums + at + c, load(sums + at + c, lanes) + (winner == tap ? g : vfloat{}), lanes);
-          });
-        });
-      }
+// For each position along an axis, the windows from `first` to below `end` reach around it.
+struct Around {
+  int first, end;
+
+  static void find(const Axis& axis, Around* found) {
+    const i64 reach = (axis.taps - 1) * axis.dilation;
+    for (int position = 0, first = 0, end = 0; position < axis.size; position++) {
+      while (end < axis.result_size && axis.origin(end) <= position) end++;
+      while (first < end && axis.origin(first) + reach < position) first++;
+      found[position] = {first, end};
     }
-    clear_up_to(w.down.size);
+  }
+};
+
+// `scratch` has room for each row and column of an image.
+extern "C" void backward(const Windows* given, const Element* grad, const i32* places, Element* x_grad, Around* scratch,
+                         int threads) {
+  const Windows w = *given;
+  Around *down = scratch, *across = scratch + w.down.size;
+  Around::find(w.down, down), Around::find(w.across, across);
+#pragma omp parallel num_threads(threads) firstprivate(w)
+  {
+    const Share own(w.batch * w.down.size * w.across.size);
+    Cursor at(w.down.size, w.across.size, own.begin);
+    for (i64 pixel = own.begin; pixel < own.end; pixel++, at.advance()) {
+      const Around rows = down[at.y], columns = across[at.x];
+      const i32 place = at.y * w.across.size + at.x;
+      for_vectors(w.channels, [&](i64 c, int lanes) INLINE {
+        vfloat sum = {};
+        for (i64 i = rows.first; i < rows.end; i++)
+          for (i64 j = columns.first; j < columns.end; j++) {
+            const i64 window = ((at.sample * w.down.result_size + i) * w.across.result_size + j) * w.channels + c;
+            sum += (vint)load((const float*)places + window, lanes) == place ? load(grad + window, lanes) : vfloat{};
+          }
+        store(x_grad + pixel * w.channels + c, sum, lanes);
+      });
+    }
   }
 }

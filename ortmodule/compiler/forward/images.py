@@ -14,6 +14,7 @@ from ortmodule.graph.values import FLOAT, Type, device_of, dtype_of, inputs_of, 
 from ortmodule.operators import contests
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.channels import NORMALIZATION, STATISTICS
+from ortmodule.operators.pooling import MAX_POOL_WITH_PLACES
 from ortmodule.settings import Settings
 
 _HAS_CORNERS = re.compile("relu|max(?<!softmax)|min|abs|cl[ia]m?p|less|greater|hard|threshold|round|floor|sign|topk")
@@ -41,6 +42,16 @@ def split_norms(graph: ir.Graph, settings: Settings) -> None:
             _replace(node, [_scaled(g, x, *(g.reshape(v, _by_channel(x, 1).shape) for v in (mean, scale, bias)))])
 
 
+def keep_places_of_maxima(graph: ir.Graph, _: Settings) -> None:
+    for node in graph:
+        if operator_of(node) == "MaxPool" and not _is_contested(node):
+            y = type_of(node.outputs[0])
+            types = [y, y._replace(dtype=ir.DataType.INT32)]
+            _replace(
+                node, Builder.beside(node).node(MAX_POOL_WITH_PLACES, node.inputs, types, **node.attributes).outputs
+            )
+
+
 def mark_smooth_convolutions(graph: ir.Graph, _: Settings) -> None:
     """Behind a corner such as a ReLU's, a last bit can decide between two gradients."""
     sensitive: set[ir.Value] = set()
@@ -51,10 +62,14 @@ def mark_smooth_convolutions(graph: ir.Graph, _: Settings) -> None:
             facts(node).smooth = True
 
 
+def _is_contested(node: ir.Node) -> bool:
+    """Whether the user has a kernel for it or for its gradient."""
+    return operator_of(node) in contests.CANDIDATES or f"ortmodule::{node.op_type}Grad" in contests.CANDIDATES
+
+
 def _can_open(node: ir.Node, settings: Settings) -> bool:
-    operator, x = operator_of(node), inputs_of(node)[0]
-    is_contested = operator in contests.CANDIDATES or f"ortmodule::{operator}Grad" in contests.CANDIDATES
-    return generates_kernels(settings) and not is_contested and device_of(x) == "cpu" and can_fuse(x)
+    x = inputs_of(node)[0]
+    return generates_kernels(settings) and not _is_contested(node) and device_of(x) == "cpu" and can_fuse(x)
 
 
 def _batch_norm(g: Builder, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value, *_: ir.Value) -> Any:

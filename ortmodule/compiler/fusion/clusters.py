@@ -109,10 +109,10 @@ def _sources(nodes: Collection[ir.Node]) -> set[ir.Node]:
 def _worth_borrowing(node: ir.Node, lender: Cluster, reader: Cluster, fused: Container[ir.Node]) -> set[ir.Node]:
     """The nodes that `reader` had better run than read `node`'s result.
 
-    A sum over pixels ends a kernel, and the next one often needs the same steps on the same images.
+    A convolution or a sum over pixels ends a kernel, and the next one often needs the same steps on the same images.
     """
     result = node.outputs[0]
-    if 1 not in (lender.axis, reader.axis) or -1 in (lender.axis, reader.axis) or node in reader.nodes:
+    if device_of(result) != "cpu" or -1 in (lender.axis, reader.axis) or node in reader.nodes:
         return set()
     if not shape_of(result) == lender.frame == reader.frame:
         return set()

@@ -15,7 +15,7 @@ _FORGETFUL = {
     FUSED_GROUP,
     "Conv",
     "ConvTranspose",
-    *(f"ortmodule::{name}" for name in ("ConvInputGrad", "ConvWeightGrad", "MaxPoolGrad", "NormStatistics")),
+    *(f"ortmodule::{name}" for name in ("ConvInputGrad", "ConvWeightGrad", "Unpool", "NormStatistics")),
 }
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import ortmodule
 from fusion_checks import Function, check, saved_for_backward
+from ortmodule.operators import contests
 from ortmodule_kernels import choice
 from parity import assert_parity, randn, train_step
 
@@ -146,3 +147,11 @@ def test_kinds_of_convolution(name):
 def test_forward_keeps_the_exact_tiles_before_a_corner(activation, kernel):
     wrapper = train(nn.Sequential(nn.Conv2d(16, 16, 3), activation()), images(1, 16, 8, 8), atol=5e-5)
     assert ("convolution", kernel) in ortmodule.explain(wrapper).kernels
+
+
+def test_max_pooling_saves_no_input_unless_the_user_has_a_kernel_for_its_gradient(monkeypatch):
+    model, x = Function(lambda x, w: F.max_pool2d(x + w, 3, 2, 1), (C, 1, 1)), images(2, C, 9, 8)
+    assert [saved.dtype for saved in saved_for_backward(train(model, x), x) if saved.dim() == 4] == [torch.int32]
+    monkeypatch.setattr(contests, "CANDIDATES", {})
+    ortmodule.register_kernel("ortmodule::MaxPoolGrad", "mine", lambda *_, **__: "never")(print)
+    assert "MaxPoolGrad" in {node.op_type for node in ortmodule.explain(train(model, x)).graphs[0].graph.node}
