@@ -10,7 +10,13 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
-from ortmodule.compiler.forward.images import keep_places_of_maxima, mark_smooth_convolutions, open_norms, split_norms
+from ortmodule.compiler.forward.images import (
+    find_resampling,
+    keep_places_of_maxima,
+    mark_smooth_convolutions,
+    open_norms,
+    split_norms,
+)
 from ortmodule.compiler.forward.loops import roll_loops
 from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
@@ -93,6 +99,7 @@ TRAINING: list[Pass | str] = [
     fuse_message_passing,
     recompute_blocks,
     keep_places_of_maxima,
+    find_resampling,
     open_norms,
     differentiate,
     split_norms,
@@ -110,6 +117,7 @@ INFERENCE: list[Pass | str] = [
     always(remove_dead_nodes),
     pack_rows,
     fuse_message_passing,
+    find_resampling,
     open_norms,
     split_norms,
 ]

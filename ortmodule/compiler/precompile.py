@@ -14,6 +14,7 @@ from torch import nn
 from graph_transformers.facts import facts
 from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
 from ortmodule.operators.aten import aten_name
+from ortmodule.operators.resampling import method_of
 from ortmodule.settings import Settings
 from ortmodule_kernels import recurrent, toolchain
 from ortmodule_kernels.attention import cpp as attention
@@ -23,7 +24,12 @@ from ortmodule_kernels.generated.cpp import DRIVER
 from ortmodule_kernels.grouped import cpp as grouped
 from ortmodule_kernels.matmul import native
 
-_FILES = {"BatchNormalization": "norms.cpp", "group_norm": "norms.cpp", "MaxPool": "max_pool.cpp"}
+_FILES = {
+    "BatchNormalization": "norms.cpp",
+    "group_norm": "norms.cpp",
+    "MaxPool": "max_pool.cpp",
+    "Resample": "resample.cpp",
+}
 
 
 def start_for_module(module: nn.Module) -> None:
@@ -67,6 +73,7 @@ def _autocast(dtype: torch.dtype) -> torch.dtype:
 
 def _kind_of(node: ir.Node) -> str | None:
     name = aten_name(node) or node.op_type
+    name = "Resample" if method_of(node) else name
     return name if name in (*_FILES, "MatMul", "Attention", "GroupedProduct") else None
 
 

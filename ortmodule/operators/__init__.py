@@ -24,6 +24,7 @@ from ortmodule.operators import (  # noqa: F401
     projected_loss,
     random,
     reduction,
+    resampling,
     rows,
     scan,
     shifts,

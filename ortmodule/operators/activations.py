@@ -115,6 +115,13 @@ def _leaky_relu_gradient(g: Builder, node: ir.Node, dy: ir.Value) -> list[ir.Val
     return [g.Where(g.Greater(inputs_of(node)[0], 0), dy, g.Mul(dy, slope))]
 
 
+@translation(aten._prelu_kernel.default)
+def _prelu(g: Builder, out: Type, x: ir.Value, slope: ir.Value) -> ir.Value:
+    """The inner selection keeps a positive infinity out of the slope's gradient."""
+    positive, zero = g.Greater(x, 0), g.constant(0, dtype_of(x))
+    return g.Where(positive, x, g.Mul(g.Where(positive, zero, x), slope))
+
+
 @translation(aten.hardtanh.default)
 def _hardtanh(g: Builder, out: Type, x: ir.Value, low: Any, high: Any) -> ir.Value | None:
     if out.dtype not in FLOATS:

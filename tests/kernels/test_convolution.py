@@ -8,7 +8,18 @@ import torch
 from torch.nn import functional
 
 from kernel_trials import AVX2, PORTABLE, built_for, run_candidate, x86_only
-from ortmodule_kernels.convolution import depthwise, direct, filters, layout, max_pool, native, norms, unfold, winograd
+from ortmodule_kernels.convolution import (
+    depthwise,
+    direct,
+    filters,
+    layout,
+    max_pool,
+    native,
+    norms,
+    resample,
+    unfold,
+    winograd,
+)
 from ortmodule_kernels.convolution.layout import channels_last, is_channels_last
 from ortmodule_kernels.convolution.native import Geometry
 from ortmodule_kernels.matmul.native import _kernel as product_kernel
@@ -233,15 +244,34 @@ def test_max_pool(name, dtype, window, threads):
     check_max_pool(name, dtype, window)
 
 
+def check_resampling(dtype):
+    x, method = (
+        channels_last(torch.randn(2, 23, 5, 7).to(dtype))[:, 2:],
+        resample.Method("upsample_bicubic2d", flags=(True,)),
+    )
+    (source,) = exact(x)
+    expected = functional.interpolate(source, (8, 3), mode="bicubic", align_corners=True)
+    grad = torch.randn(expected.shape).to(dtype)
+    assert_near(run_candidate(resample.forward, "cpp", x, method, (8, 3)), expected, dtype)
+    (wanted,) = torch.autograd.grad(expected, source, grad.double())
+    assert_near(run_candidate(resample.backward, "cpp", grad, method, (5, 7)), wanted, dtype)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_resampling(dtype, threads):
+    check_resampling(dtype)
+
+
 @x86_only
 @pytest.mark.parametrize("target", [AVX2, PORTABLE])
 def test_narrower_vectors(target):
     kernels = (module._kernels for module in (winograd, unfold, direct, depthwise, norms, max_pool))
-    with built_for(target, product_kernel, layout._kernel, *kernels):
+    with built_for(target, product_kernel, layout._kernel, resample._kernel, *kernels):
         check_plain_convolutions("winograd4", F32)
         check_other_convolutions("unfold", F32)
         check_direct_convolutions(12)
         check_depthwise_convolutions(F32, (5, 2))
         check_interleave(F32)
+        check_resampling(F32)
         check_norm("cpp", F32, (3, 45, 7, 9), groups=3)
         check_max_pool("cpp", F32, WINDOWS[0])

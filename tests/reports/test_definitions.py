@@ -75,7 +75,7 @@ def test_every_operator_has_a_definition():
     of_lowering = "Product RowProduct NonzeroRows FusedGroup Normalization MultiTensorUnscale"
     of_lowering += " CopyAll AddToAll Casts Recorded"
     of_lowering += " StackedAttentionGrad ReshapeEach ConcatStack ShiftWindows"
-    of_torch = "ATenGrad AutogradGrad"
+    of_torch = "ATenGrad Resample ResampleGrad AutogradGrad"
     ours = {name.removeprefix("ortmodule::") for name in OPERATORS if name.startswith("ortmodule::")}
     defined = {head[1] for rule in builtin_rules("definitions") for head in rule.ends[0].heads}
     assert "GeluGrad" in ours and ours - defined <= {*of_lowering.split(), *of_torch.split()}

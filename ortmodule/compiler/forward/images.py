@@ -1,5 +1,6 @@
 """Prepares convolutional networks for the CPU's kernels."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +11,26 @@ from graph_transformers.facts import facts
 from graph_transformers.inference import constant_of
 from ortmodule.compiler.fusion.roles import can_fuse, generates_kernels
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import FLOAT, Type, device_of, dtype_of, inputs_of, operator_of, rank_of, shape_of, type_of
+from ortmodule.graph.values import (
+    FLOAT,
+    HALVES,
+    Type,
+    device_of,
+    dtype_of,
+    inputs_of,
+    operator_of,
+    rank_of,
+    shape_of,
+    source_of,
+    type_of,
+)
 from ortmodule.operators import contests
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.channels import NORMALIZATION, STATISTICS
 from ortmodule.operators.pooling import MAX_POOL_WITH_PLACES
+from ortmodule.operators.resampling import RESAMPLE, method_of
 from ortmodule.settings import Settings
+from ortmodule_kernels.convolution.resample import LONGEST_SIDE
 
 _HAS_CORNERS = re.compile("relu|max(?<!softmax)|min|abs|cl[ia]m?p|less|greater|hard|threshold|round|floor|sign|topk")
 
@@ -52,6 +67,18 @@ def keep_places_of_maxima(graph: ir.Graph, _: Settings) -> None:
             )
 
 
+def find_resampling(graph: ir.Graph, _: Settings) -> Iterator[str]:
+    for node in graph:
+        if (method := method_of(node)) and not _is_contested(node):
+            g, x, y = Builder.beside(node), inputs_of(node)[0], node.outputs[0]
+            is_small = all(
+                not isinstance(side, int) or side <= LONGEST_SIDE for side in shape_of(x)[2:] + shape_of(y)[2:]
+            )
+            if rank_of(x) == 4 and device_of(x) == "cpu" and x.dtype in (FLOAT, *HALVES) and is_small:
+                _replace(node, [g.op(RESAMPLE, x, shape_of(y)[2:], method=json.dumps(method), like=y)])
+                yield "resample"
+
+
 def mark_smooth_convolutions(graph: ir.Graph, _: Settings) -> None:
     """Behind a corner such as a ReLU's, a last bit can decide between two gradients."""
     sensitive: set[ir.Value] = set()
@@ -75,8 +102,37 @@ def _can_open(node: ir.Node, settings: Settings) -> bool:
 def _batch_norm(g: Builder, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value, *_: ir.Value) -> Any:
     if not node.attributes.get_int("training_mode") or node.attributes.get_float("momentum", 0.9) != 0:
         return None
-    y, mean, variance, *_rest = _normalize(g, x, weight, bias, 0, node.attributes.get_float("epsilon", 1e-5))
-    return [y, g.reshape(mean, shape_of(weight)), g.reshape(variance, shape_of(weight))]
+    *operands, groups = _of_instances(g, x, weight, bias) or (x, weight, bias, 0)
+    y, mean, variance, *_rest = _normalize(g, operands, groups, node.attributes.get_float("epsilon", 1e-5))
+    for reader in node.outputs[0].consumers() if groups else ():
+        if operator_of(reader) == "Reshape" and shape_of(reader.outputs[0]) == shape_of(y):
+            _replace(reader, [g.Identity(y, like=y)])
+    return [g.reshape(new, shape_of(old)) for old, new in zip(node.outputs, (y, mean, variance))]
+
+
+def _of_instances(g: Builder, x: ir.Value, *vectors: ir.Value) -> Any:
+    """Torch writes an instance norm as the batch norm of one sample with the channels of all. It is a group norm."""
+    images = source_of(x, "Reshape")
+    if (
+        images is None
+        or shape_of(x)[0] != 1
+        or rank_of(images) != rank_of(x)
+        or shape_of(images)[2:] != shape_of(x)[2:]
+    ):
+        return None
+    channels = shape_of(images)[1]
+    weight, bias = (_repeated_part(g, vector, channels) for vector in vectors)
+    return (images, weight, bias, channels) if weight and bias and isinstance(channels, int) else None
+
+
+def _repeated_part(g: Builder, vector: ir.Value, size: Any) -> ir.Value | None:
+    vector = source_of(vector, "Cast") or vector
+    if (source := vector.producer()) is None:
+        return None
+    part = inputs_of(source)[0]
+    if aten_name(source) == "repeat" and shape_of(part) == (size,):
+        return g.cast(part, FLOAT)
+    return g.expand(g.cast(part, FLOAT), (size,)) if operator_of(source) == "Expand" and not rank_of(part) else None
 
 
 def _group_norm(g: Builder, node: ir.Node, x: ir.Value, *arguments: ir.Value | None) -> Any:
@@ -88,15 +144,16 @@ def _group_norm(g: Builder, node: ir.Node, x: ir.Value, *arguments: ir.Value | N
         g.cast(weight, FLOAT) if weight else g.full(vector, 1),
         g.cast(bias, FLOAT) if bias else g.full(vector, 0),
     )
-    return _normalize(g, x, weight, bias, int(count), float(small))
+    return _normalize(g, [x, weight, bias], int(count), float(small))
 
 
 _NORMS: dict[str, Any] = {"BatchNormalization": _batch_norm, "group_norm": _group_norm}
 
 
-def _normalize(g: Builder, x: ir.Value, weight: ir.Value, bias: ir.Value, groups: int, epsilon: float) -> Any:
+def _normalize(g: Builder, operands: Sequence[ir.Value], groups: int, epsilon: float) -> Any:
+    x = operands[0]
     types = [type_of(x), *[_by_channel(x, shape_of(x)[0] if groups else 1)] * 4]
-    return g.node(NORMALIZATION, [x, weight, bias], types, groups=groups, epsilon=epsilon).outputs
+    return g.node(NORMALIZATION, operands, types, groups=groups, epsilon=epsilon).outputs
 
 
 def _by_channel(x: ir.Value, samples: Any) -> Type:

@@ -1,5 +1,6 @@
 """Convolutional blocks on the CPU: what joins a normalization's kernels, what is saved, and parity with eager."""
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,10 +67,25 @@ def test_any_rank_and_strides(norm, shape):
     assert "norm_in_parts" in ortmodule.explain(wrapper).rewrites
 
 
-def test_norms_without_weights_and_of_nothing():
-    model = Function(lambda x, w: F.group_norm(x * w, 1) + F.instance_norm(x * w, weight=w.flatten()), (C, 1, 1))
-    train(model, images(3, C, 4, 5), atol=5e-5)
+def test_a_learned_slope_joins_too():
+    model = Function(lambda x, w, b, slope: F.prelu(batch_norm(x, w, b), slope), VECTOR, VECTOR, VECTOR)
+    _, backward = check(model, (images(3, C, 7, 9),), atol=5e-5)
+    assert sum(name.startswith("fused_") for name in backward) == 2 and "prelu" in backward[0]
+
+
+def test_group_norm_without_weights_and_of_nothing():
+    train(Function(lambda x, w: F.group_norm(x * w, 1), (C, 1, 1)), images(3, C, 4, 5), atol=5e-5)
     train(Function(group_norm, VECTOR, VECTOR), images(2, C, 4, 5), images(3, C, 4, 5), images(0, C, 4, 5))
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": True, "track_running_stats": True}], ids=["bare", "with state"])
+def test_instance_norm_is_a_group_norm(options):
+    model = nn.Sequential(nn.Conv2d(C, C, 1, bias=False), nn.InstanceNorm2d(C, **options), nn.SiLU())
+    for parameter in model[1].parameters():
+        nn.init.normal_(parameter)
+    graphs = ortmodule.explain(train(model, images(3, C, 4, 5), images(2, C, 4, 5), atol=5e-5)).graphs
+    (statistics,) = (node for node in graphs[0].graph.node if node.op_type == "NormStatistics")
+    assert onnx.helper.get_node_attr_value(statistics, "groups") == C
 
 
 class Excited(nn.Module):
@@ -155,3 +171,39 @@ def test_max_pooling_saves_no_input_unless_the_user_has_a_kernel_for_its_gradien
     monkeypatch.setattr(contests, "CANDIDATES", {})
     ortmodule.register_kernel("ortmodule::MaxPoolGrad", "mine", lambda *_, **__: "never")(print)
     assert "MaxPoolGrad" in {node.op_type for node in ortmodule.explain(train(model, x)).graphs[0].graph.node}
+
+
+RESAMPLING = [
+    lambda x: F.interpolate(x, scale_factor=(2, 1.5)),
+    lambda x: F.interpolate(x, (3, 11), mode="nearest-exact"),
+    lambda x: F.interpolate(x, (x.shape[2] + 2, 4), mode="bilinear", align_corners=True),
+    lambda x: F.interpolate(x, scale_factor=(0.7, 2.3), mode="bilinear"),
+    lambda x: F.interpolate(x, (13, 3), mode="bicubic"),
+    lambda x: F.interpolate(x, (2, 3), mode="bilinear", antialias=True),
+    lambda x: F.avg_pool2d(x, 2),
+    lambda x: F.avg_pool2d(x, (3, 2), (2, 1), 1, ceil_mode=True, count_include_pad=False),
+    lambda x: F.avg_pool2d(x, 3, 2, (1, 0), ceil_mode=True),
+    lambda x: F.adaptive_avg_pool2d(x, (4, 3)),
+    lambda x: F.pad(x, (1, 2, 3, -1), "reflect"),
+    lambda x: F.pad(x, (0, 2, 1, 3), "replicate"),
+]
+
+
+def test_resampling_of_every_kind():
+    model = Function(lambda x, w: [resample(x * w) for resample in RESAMPLING], (C, 1, 1))
+    batches = images(2, C, 6, 7), images(3, C, 9, 5, channels_last=False), images(0, C, 6, 7)
+    wrapper = train(model, *batches, atol=5e-5)
+    report = ortmodule.explain(wrapper)
+    assert {("resample", "cpp"), ("resample_gradient", "cpp")} <= set(report.kernels)
+    assert not any(node.op_type == "ATen" for graph in report.graphs for node in graph.graph.node)
+
+
+def test_resampling_has_second_derivatives_and_leaves_a_divisor_to_aten():
+    def run(net):
+        x = randn(2, 3, 4, 6).requires_grad_()
+        (dx,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+        dx.square().sum().backward()
+        yield dx, x.grad
+
+    model = Function(lambda x, w: F.avg_pool2d(RESAMPLING[3](x * w), 2, divisor_override=3), (3, 1, 1))
+    assert list(ortmodule.explain(assert_parity(ortmodule.ORTModule, model, run)).rewrites).count("resample") == 1
