@@ -23,7 +23,7 @@ from ortmodule_kernels.convolution.resample import Method
 
 RESAMPLE = "ortmodule::Resample"
 
-_UPSAMPLING = re.compile("_?upsample_(nearest|nearest_exact|bilinear|bicubic)2d(_aa)?")
+_UPSAMPLING = re.compile("_?upsample_(nearest|nearest_exact|bilinear|bicubic)2d")
 
 
 def method_of(node: ir.Node) -> Method | None:

@@ -63,12 +63,21 @@ def _sample(images: Tensor, *others: Any) -> Any:
     return (random_like(images[: sample_count(images)]), *others), {}
 
 
-def _refusal(images: Tensor, _: Method, size: Sequence[int]) -> str | None:
+def _sides(backward: bool, images: Tensor, size: Sequence[int]) -> list[tuple[int, int]]:
+    """Before and after the operator, along each axis."""
+    return list(zip(size, images.shape[2:]) if backward else zip(images.shape[2:], size))
+
+
+def _refusal(backward: bool, images: Tensor, method: Method, size: Sequence[int]) -> str | None:
+    scales = method.down + method.across if "upsample" in method.operator else ()
+    for scale, (before, after) in zip(scales, _sides(backward, images, size)):
+        if after in (before, 2 * before) and scale * before != after:
+            return "some of ATen's kernels ignore such a scale, and others do not"
     return cpp_refusal(images) or (None if max(*images.shape[2:], *size) <= LONGEST_SIDE else "too long a side")
 
 
 def _cpp(backward: bool, images: Tensor, method: Method, size: Sequence[int]) -> Tensor:
-    sides = zip(size, images.shape[2:]) if backward else zip(images.shape[2:], size)
+    sides = _sides(backward, images, size)
     down, across = (_matrix(method.along(axis), *each, backward) for axis, each in enumerate(sides))
     images, result = with_adjacent_channels(images), empty_channels_last((*images.shape[:2], *size), images.dtype)
     source = images.data_ptr(), _Strides(images.stride(0), *images.stride()[2:])
@@ -79,8 +88,8 @@ def _cpp(backward: bool, images: Tensor, method: Method, size: Sequence[int]) ->
 
 forward = Choice("resample", _aten_forward, _size_class, _sample, may_draw=False)
 backward = Choice("resample_gradient", _aten_backward, _size_class, _sample, may_draw=False)
-forward.candidate("cpp", _refusal)(functools.partial(_cpp, False))
-backward.candidate("cpp", _refusal)(functools.partial(_cpp, True))
+for _choice, _backward in (forward, False), (backward, True):
+    _choice.candidate("cpp", functools.partial(_refusal, _backward))(functools.partial(_cpp, _backward))
 
 
 class _Strides(ctypes.Structure):

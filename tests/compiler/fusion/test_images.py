@@ -179,7 +179,6 @@ RESAMPLING = [
     lambda x: F.interpolate(x, (x.shape[2] + 2, 4), mode="bilinear", align_corners=True),
     lambda x: F.interpolate(x, scale_factor=(0.7, 2.3), mode="bilinear"),
     lambda x: F.interpolate(x, (13, 3), mode="bicubic"),
-    lambda x: F.interpolate(x, (2, 3), mode="bilinear", antialias=True),
     lambda x: F.avg_pool2d(x, 2),
     lambda x: F.avg_pool2d(x, (3, 2), (2, 1), 1, ceil_mode=True, count_include_pad=False),
     lambda x: F.avg_pool2d(x, 3, 2, (1, 0), ceil_mode=True),
