@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from pathlib import Path
@@ -92,7 +93,7 @@ def _launch(name: str, problem: Problem, tensors: list[Tensor | None], parts: in
     tables = problem.tables
     threads = torch.get_num_threads() if parts * k.shape[1] * splits > 1 else 1
     call = _CALL.pack(
-        *(field for x in operands for field in _view(x)),
+        *itertools.chain.from_iterable(map(_view, operands)),
         *(0 if table is None else table.data_ptr() for table in tables),
         *(batch, heads, k.shape[1], queries, keys, q.shape[3], v.shape[3], *problem.reach),
         *(parts, splits, threads, seed),

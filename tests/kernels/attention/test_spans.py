@@ -1,7 +1,9 @@
 """Packed queries and keys, against float64 on the padded problem."""
 
 import math
+import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,6 +98,46 @@ def test_the_triton_kernels_read_packed_rows_where_they_lie(name, sides, monkeyp
     arguments, spans, grad, expected = packed_case(PACKED[name], sides)
     with interpreting():
         assert_close(through(flash.Flash(), arguments, spans, grad, PACKED[name].learned), expected, torch.float32)
+
+
+def check_on_rectangles(back_end, seed, dtype):
+    """Masks with large empty regions and some empty rows, under spans that start anywhere."""
+    torch.manual_seed(seed)
+    pick = random.Random(seed).choice
+
+    def rectangles():
+        mask = torch.zeros(case.B, 1, case.M, case.N, dtype=torch.bool)
+        for b in [*range(case.B)] * 4:
+            rows, columns = (slice(*torch.randint(n + 1, (2,)).sort().values.tolist()) for n in (case.M, case.N))
+            mask[b, :, rows, columns] = True
+        return mask
+
+    sides, causal = pick(["", "q", "k", "qk"]), pick([False, True])
+    hidden, fill = (-math.inf if "k" in sides else pick([-math.inf, low]) for low in (-1e37, -1e9))
+    # Where many queries see one key, dropout's gain rounds the saved result, and any back end's dk is off in bfloat16.
+    dropout = pick([0.0, 0.2]) * (dtype == torch.float32)
+    options = Options(dropout=dropout, causal=causal, window=pick([None, 50]), fill=fill)
+    case = Case(options, H=2, G=pick([1, 2]), M=pick([40, 150]), N=pick([70, 150]), D=8, E=8, bias="B1MN", learned=True)
+    q, k, v, bias, _, grad = case.tensors(dtype)
+    bias, keep = pick([bias, bias.masked_fill(~rectangles(), hidden)]), pick([None, rectangles()])
+    case = SimpleNamespace(**vars(case), tensors=lambda _: (q, k, v, bias, keep, grad))
+    arguments, spans, grad, expected = packed_case(case, sides, dtype)
+    assert_close(through(back_end, arguments, spans, grad, True), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cpp_kernel_skips_no_score_that_counts(dtype, threads):
+    for seed in range(40):
+        check_on_rectangles(cpp, seed, dtype)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_skip_no_score_that_counts(monkeypatch):
+    monkeypatch.setitem(flash_tiles._ANY, 128, [(flash_tiles.Tiles(32, 32, 4, 1),) * 2])
+    with interpreting():
+        for seed in range(20):
+            check_on_rectangles(flash.Flash(), seed, torch.float32)
 
 
 def test_a_packed_call_reaches_the_cpp_kernel_without_copies(monkeypatch):
