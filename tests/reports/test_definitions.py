@@ -123,7 +123,8 @@ def heads(m, x):
     capped = 3 * torch.tanh(m.first(hidden) / 2)
     smooth = F.cross_entropy(capped, labels, m.classes.detach().exp(), ignore_index=-1, label_smoothing=0.2)
     each = F.cross_entropy(m.second(hidden) * 0.5, labels, ignore_index=-1, reduction="none")
-    soft = F.cross_entropy(m.fourth(hidden), (x[:, :1] * torch.arange(1024)).detach().cos().square() / 400)
+    teacher = (x[:, :1] * torch.arange(1024)).detach().cos().relu() / 400
+    soft = F.kl_div(m.fourth(hidden).log_softmax(1), teacher, reduction="batchmean")
     logits = m.third(hidden)
     return smooth, each, soft, F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum"), logits, m.classes * 2
 

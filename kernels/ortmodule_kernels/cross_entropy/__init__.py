@@ -4,7 +4,7 @@ With z the logits of a row, y its label, w the class weights, C their number and
 
     loss = (1 - e) w[y] (logsumexp(z) - z[y]) + e / C sum(w (logsumexp(z) - z))
 
-With soft targets p in place of a label, as in distillation, it is sum(p (logsumexp(z) - z)).
+With soft targets p in place of a label, as in distillation, it is sum(p (logsumexp(z) - z)), perhaps plus sum(p log p).
 
 Blocks run across the classes, not the rows: each then finishes its own part of the weight's gradient, which is written
 once. Logits that the caller has are read where they are. Others are computed in forward, and again in backward

@@ -29,7 +29,7 @@ class Block(NamedTuple):
 def statistics(block: Block, options: Options) -> list[Tensor]:
     """Of each row: its peak, the sum of exp(z - peak), the label's logit or 0, and for smoothing the weighted sum.
 
-    With targets, the last two are their sum, and their sum times z - peak.
+    With targets, the last two are their sum, and their sum times z - peak, or times z - peak - log(target).
     """
     return block.run(statistics_group(*block.dtypes(), options))
 
@@ -59,6 +59,9 @@ def statistics_group(
     peak = b.apply("maximum", b.apply("max", z), b.tensor(_FLOAT, wide=False) if shares_dtype else b.constant(LOWEST))
     summands = [b.apply("exp", centred := b.apply("sub", z, peak))]
     if options.has_targets and weights is not None:
+        if options.less_entropy:
+            positive = b.apply("where", b.apply("eq", weights, b.constant(0)), b.constant(1), weights)
+            centred = b.apply("sub", centred, b.apply("log", positive))
         summands += [weights, b.apply("mul", centred, weights)]
     else:
         summands.append(b.apply("where", is_label, z, b.constant(0)))

@@ -17,6 +17,7 @@ class Options:
     scale: float = 1.0
     cap: float = 0.0
     wide_bias: bool = False  # it is added in float32, to a product of 16 bits
+    less_entropy: bool = False  # that of the targets, which leaves their divergence from the softmax
     has_logits: bool = False
     has_targets: bool = False
     skips_rows: bool = True
@@ -41,7 +42,8 @@ def reference(operands: Operands, options: Options) -> Tensor:
         logits = options.cap * logits.tanh() if options.cap else logits
     if targets is not None:
         count = labels != options.ignore_index
-        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none").where(count, 0)
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+        losses = (losses + targets.xlogy(targets).sum(1) if options.less_entropy else losses).where(count, 0)
         return (
             losses
             if options.reduction == "none"

@@ -19,7 +19,7 @@ from .problem import Problem, growth
 from .products import Gradients
 
 # The logits of a run may take this much. It is about what the backward of a layer needs soon after, for a moment.
-RUN_BYTES, RUN_SIZES_OF_X = 32 << 20, 8
+RUN_BYTES, RUN_SIZES_OF_X = 32 << 20, 6
 LEAST_RUN = 96  # rows. Shorter runs wait for the weight to come from memory, and four products are as fast.
 
 _by_weight: weakref.WeakValueDictionary[int, "HeadStart"] = weakref.WeakValueDictionary()
@@ -87,5 +87,6 @@ def _both_ways_in_runs(
         found = products.gradients(run, share.expand_as(loss), statistics, wanted, dweight, found)
         parts.append((loss, statistics, found.x))
     assert found is not None
+    del run, room
     losses, all_statistics, dx = zip(*parts)
     return sum(losses) * share, torch.cat(all_statistics), found._replace(x=torch.cat(dx) if wanted[0] else None)

@@ -55,7 +55,11 @@ class Problem:
         return self.take(self.operands.x)
 
     def take(self, matrix: Tensor) -> Tensor:
-        return matrix if self.is_whole else row_kernels.take(matrix, self.rows)
+        if self.is_whole:
+            return matrix
+        if self.rows.is_cpu and len(self.rows) and self.rows[-1] - self.rows[0] < len(self.rows):  # they ascend
+            return matrix[int(self.rows[0]) : int(self.rows[-1]) + 1]
+        return row_kernels.take(matrix, self.rows)
 
     def spread(self, few: Tensor) -> Tensor:
         return few if self.is_whole else row_kernels.spread(few, self.rows, (len(self.operands.labels), few.shape[1]))

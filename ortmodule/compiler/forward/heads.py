@@ -1,6 +1,5 @@
 """Finds a final projection with its cross entropy in a forward graph, and makes one node of the two."""
 
-import functools
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -204,11 +203,7 @@ def _replace(graph: ir.Graph, head: _Head, skips_rows: bool, mask: Mask | None) 
     if each and places is not None:
         value = g.Gather(value, places, shape=shape_of(places))
     result, value = last.outputs[0], g.Neg(value) if loss.is_negated else value
-    value = g.reshape(g.cast(value, dtype_of(result)), shape_of(result))
-    if loss.offset:
-        terms = functools.reduce(g.Mul, loss.offset)
-        value = g.Add(value, g.ReduceSum(terms, *last.inputs[1:], like=result, **attributes_of(last)))
-    result.replace_all_uses_with(value)
+    result.replace_all_uses_with(g.reshape(g.cast(value, dtype_of(result)), shape_of(result)))
     disconnect(last)
     graph.remove(last)
 

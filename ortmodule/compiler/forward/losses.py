@@ -1,6 +1,6 @@
 """The spellings of a cross entropy in a forward graph, and the mask that its rows may meet afterwards."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from ortmodule.graph.values import (
     operator_of,
     rank_of,
     shape_of,
+    source_of,
 )
 from ortmodule.operators.aten import aten_name
 
@@ -36,9 +37,6 @@ class Loss:
     reads_log_softmax: bool = False  # the scores must then come from one
     is_negated: bool = False  # the result is the labels' log-probability
     is_soft: bool = False  # the labels are a probability for each class
-    offset: Sequence[
-        ir.Value
-    ] = ()  # factors whose product is summed like the loss, and added: less the labels' entropy
 
 
 def read_loss(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None:
@@ -47,9 +45,8 @@ def read_loss(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None
         return None
     if not loss.is_soft:
         return loss if loss.labels.dtype == INT64 else None
-    given = [loss.labels, *loss.offset]
-    fits = all(x.dtype == FLOAT and shape_of(x) == shape_of(loss.scores) and x not in differentiable for x in given)
-    return loss if fits and loss.scores in differentiable else None
+    fits = loss.labels.dtype == FLOAT and shape_of(loss.labels) == shape_of(loss.scores)
+    return loss if fits and loss.scores in differentiable and loss.labels not in differentiable else None
 
 
 def _cross_entropy(node: ir.Node) -> Loss | None:
@@ -115,15 +112,18 @@ def _divergence(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | No
         nodes.append(maker)
         return inputs_of(maker)
 
-    *offset, product = operands(terms, "Sub") or operands(terms, "Neg") or [terms]
+    *p_log_p, product = operands(terms, "Sub") or operands(terms, "Neg") or [terms]
     if not (factors := operands(product, "Mul")):
         return None
     p, scores = sorted(factors, key=lambda factor: factor in differentiable)
-    if product is terms and (difference := operands(scores, "Sub")):
-        *offset, scores = p, *difference
-    options = _EVERY_ROW | {"reduction": "none" if len(axes) == 1 else "sum"}
-    is_negated = product is terms and not offset
-    return Loss(nodes, scores, rank - 1, p, options, None, True, is_negated, is_soft=True, offset=offset)
+    *log_p, scores = (product is terms and operands(scores, "Sub")) or [scores]
+    if log_p and log_p[0] is not source_of(p, "Exp"):
+        return None
+    if p_log_p and not ((xlogy := p_log_p[0].producer()) and aten_name(xlogy) == "xlogy" and set(xlogy.inputs) == {p}):
+        return None
+    options = _EVERY_ROW | {"reduction": "none" if len(axes) == 1 else "sum", "less_entropy": len(p_log_p + log_p)}
+    is_negated = product is terms and not log_p
+    return Loss(nodes, scores, rank - 1, p, options, reads_log_softmax=True, is_negated=is_negated, is_soft=True)
 
 
 def _way_up(value: ir.Value) -> list[ir.Node]:

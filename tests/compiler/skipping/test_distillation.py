@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from ortmodule import ORTModule, explain
-from ortmodule.compiler.packing import plan
 from ortmodule_kernels import cross_entropy
 from parity import assert_parity, randint, randn
 
@@ -21,7 +20,6 @@ def several_blocks_and_runs(monkeypatch):
     monkeypatch.setattr(cross_entropy.problem, "LEAST_CLASSES", 300)
     monkeypatch.setattr(cross_entropy.head_start, "RUN_BYTES", 8 * 4 * CLASSES)
     monkeypatch.setattr(cross_entropy.head_start, "LEAST_RUN", 1)
-    monkeypatch.setattr(plan, "LEAST_WEIGHTS", 0)
 
 
 class Student(nn.Module):
@@ -91,6 +89,36 @@ def test_each_spelling_is_eagers(loss, is_frozen, outputs, is_fused):
     report = explain(wrappers[0])
     assert ("projected_cross_entropy" in report.rewrites) == is_fused
     assert ("aten_xlogy" in "".join(map(str, report.programs))) == (loss is reverse)
+
+
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(WIDTH, 24), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x, mask):
+        q, k, v = self.first(x)[:, None].chunk(3, -1)
+        return self.head(8 * self.second(F.scaled_dot_product_attention(q, k, v, mask[:, None, None] > 0)[:, 0]))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = Tower(), Tower().requires_grad_(False)
+
+    def forward(self, x, mask):
+        return masked(self.student(x, mask), self.teacher(x, mask), mask)
+
+
+def test_the_teacher_too_runs_on_packed_rows(pack_at_any_size):
+    def run(net):
+        mask = (torch.arange(7) < torch.tensor([[7], [2], [4]])).long()
+        (loss := net(randn(3, 7, WIDTH), mask)).backward()
+        yield loss
+
+    wrappers = []
+    assert_parity(lambda model: wrappers.append(ORTModule(model)) or wrappers[0], Pair(), run)
+    assert {"packed_rows", "projected_cross_entropy"} <= set(explain(wrappers[0]).rewrites)
 
 
 def test_second_derivatives_and_a_teachers_nan_behind_the_mask():
