@@ -74,9 +74,8 @@ def export(
         check_saved_tensors(module, interpreter.hidden_writes)
     graph, differentiable = tracer.recorder.g.graph, tracer.recorder.differentiable
     boundary = Boundary(positions, updates, described, outputs.views, new_mode)
-    for x, result in zip(results, described):
-        if isinstance(result, Output) and result.index not in outputs.views:
-            facts(graph.outputs[result.index]).is_result = any(x is marked for marked in interpreter.marked)
+    for output in filter(None, map(outputs.without_views, interpreter.marked)):
+        facts(output).is_result = True
     if trains := not differentiable.isdisjoint(graph.outputs):
         for value in graph.inputs:
             facts(value).requires_grad = value in differentiable
@@ -182,6 +181,15 @@ class _Outputs:
                 alias.value = self.recorder.detached(alias.value)
             described.append(self._tensor(alias, shared))
         return described
+
+    def without_views(self, x: Tensor) -> ir.Value | None:
+        """The output that `x` is, if no other result lies in its memory."""
+        alias = self.tracer.alias_of(x)
+        is_alone = all(other is alias or other.root is not alias.root for other in self._results)
+        result = self._known.get(alias)
+        if is_alone and isinstance(result, Output) and result.index not in self.views:
+            return self.recorder.g.graph.outputs[result.index]
+        return None
 
     def _tensor(self, alias: Alias, shared: bool) -> Any:
         if alias not in self._known:

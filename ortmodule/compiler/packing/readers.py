@@ -53,8 +53,8 @@ class Readers:
         assert x is not None
         if (numbers := row_numbers(x, layout)) is None:
             return None
-        wide = {axis for axis, dim in enumerate(shape_of(x)) if dim != 1} - layout.row_axes
-        if wide <= (last := {rank_of(x) - 1}) and not layout.row_axes & last:
+        others = [dim for axis, dim in enumerate(shape_of(x)[:-1]) if axis not in layout.row_axes]
+        if rank_of(x) - 1 not in layout.row_axes and all(dim == 1 for dim in others):
             return self._follow(node, index, numbers)
         return self._masked(node, index, numbers, layout.row_axes)
 

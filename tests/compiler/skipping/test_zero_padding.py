@@ -12,6 +12,7 @@ from torch import nn
 from ortmodule import ORTModule, explain
 from ortmodule.compiler.packing import plan
 from padded_models import WIDTH, Block, Net, batches, projected_loss
+from parity import assert_parity, train_step
 
 pytestmark = pytest.mark.usefixtures("pack_at_any_size")
 
@@ -99,6 +100,16 @@ def test_logits_with_a_loss_inside_and_one_outside(watches):
             found.append([loss, logits, pooled.grad, [weight.grad for weight in each.parameters()]])
         torch.testing.assert_close(*found, rtol=2e-4, atol=5e-5)
     assert {"packed_rows", "projected_cross_entropy"} <= {*explain(net).rewrites}
+
+
+def test_a_result_with_a_view_keeps_its_values():
+    def read(m, hidden, mask, labels):
+        return hidden, (last := hidden[:, -1]), m.small(last)
+
+    def run(net):
+        yield train_step(net, *next(batches()))
+
+    assert_parity(lambda model: ORTModule(model, zero_padding=True), reading(read), run)
 
 
 class Towers(nn.Module):
