@@ -52,6 +52,8 @@ def forward(
     is what backward will be called with.
     """
     problem = Problem(operands, options, _rows_to_use(operands, options, needed) if rows is None else rows)
+    if options.has_logits and problem.is_whole:  # no block has to be made, and whole rows are read faster
+        problem.step = problem.classes
     if wanted and problem.rows.is_cpu and len(problem.rows) and not options.has_logits:
         loss, statistics, start = head_start.forward(problem, wanted)
     else:
