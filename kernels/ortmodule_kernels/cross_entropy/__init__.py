@@ -72,7 +72,7 @@ def backward(
     dweight_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """The gradients of `x`, `weight` and `bias`, as far as they are `wanted`."""
-    problem, (x, weight, *_), start = Problem(operands, options, rows), operands, start.take()
+    problem, (x, weight, *_), start = Problem(operands, options, rows, start.step), operands, start.take()
     if start.gradients and dloss.isfinite().all():  # infinity must not meet the zeros of an ignored label
         found, factor = start.gradients, dloss[rows, None] if options.reduction == "none" else dloss
         for gradient in found if (factor != 1).any() else ():

@@ -31,9 +31,11 @@ class HeadStart:
 
     gradients: Gradients | None = None  # if the gradient of the loss is one
     dweight: Tensor | None = None  # with logits in it
+    step: int | None = None  # the classes in a block of them, which backward might choose otherwise
 
     def take(self) -> "HeadStart":
-        taken, self.gradients, self.dweight = dataclasses.replace(self), None, None
+        taken = dataclasses.replace(self)
+        self.gradients = self.dweight = self.step = None
         return taken
 
     @property
@@ -54,7 +56,7 @@ def forward(problem: Problem, wanted: list[bool]) -> tuple[Tensor, Tensor, HeadS
     if is_frozen and needs_no_scale and not (options.smoothing or options.has_targets):
         loss, statistics, dx = portable.forward_with_gradient(problem)
         return loss, statistics, HeadStart(Gradients(dx, None, None))
-    start = HeadStart()
+    start = HeadStart(step=problem.step)
     if wanted[1]:
         # A layer that is called again before backward, as in a loop over time, must not hold a gradient for each call.
         if _by_weight.get(weight.data_ptr(), start).is_held:

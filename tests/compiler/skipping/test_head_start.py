@@ -86,6 +86,14 @@ def test_a_confident_model_in_bfloat16_is_as_near_to_float32_as_eager_is(rows, w
         assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
+def test_kept_logits_are_found_after_the_threads_have_changed(monkeypatch):
+    given, options, one = operands(5), Options(), torch.ones(())
+    loss, *saved = cross_entropy.forward(given, options, wanted=ALL)
+    monkeypatch.setattr(cross_entropy.problem, "growth", lambda: 5000)
+    found = cross_entropy.backward(one, *saved, given, options, ALL)
+    torch.testing.assert_close([loss, *found], expected(given, options, ALL, one))
+
+
 def test_only_one_call_at_a_time_holds_memory_of_the_weights_size():
     def start():
         return cross_entropy.forward(given, Options(), wanted=ALL)[-1]
