@@ -68,7 +68,7 @@ def check_plain_convolutions(name, dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("winograd2", F32), ("winograd4", F32), ("winograd4", BF16)])
-def test_winograd(name, dtype, monkeypatch):
+def test_winograd(name, dtype, threads, monkeypatch):
     monkeypatch.setattr(filters, "_window", None)  # ATen must not stand in
     check_plain_convolutions(name, dtype)
 

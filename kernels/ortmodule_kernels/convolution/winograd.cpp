@@ -11,6 +11,7 @@ using namespace gemm;
 using Element = ELEMENT;
 constexpr int SPAN = SIDE + 2, POINTS = SPAN * SPAN, TAPS = 9;
 constexpr int PANEL = 2 * LANES;  // channels multiplied at a time
+constexpr int SUMS = POINTS * PANEL + 16;  // from one row's sums to the next, which keeps them off the same cache sets
 
 // ---- The transforms ----
 
@@ -160,16 +161,33 @@ SIMD_INLINE void store_filters(float* filters, int count, const vfloat* taps, bo
   }
 }
 
-// For each of `count` rows, rounded up to whole tiles: sums[row * POINTS * PANEL + j] = a[row] . panel[:, j].
+// The pixels of some tiles, roughly. They are needed next, and asked for bit by bit while the multipliers are busy.
+struct Upcoming {
+  const char *next = nullptr, *end = nullptr;
+
+  Upcoming() = default;
+  Upcoming(const Image& image, i64 batch, const Tiling& tiling, i64 first, i64 count) {
+    const i64 pixels = batch * image.height * image.width;
+    const i64 last = least(pixels * (first + count) / tiling.count + SIDE * image.width, pixels);
+    next = (const char*)(image.data + least(pixels * first / tiling.count, last) * image.channels);
+    end = (const char*)(image.data + last * image.channels);
+  }
+  void ask_for(i64 lines) {
+    for (; lines > 0 && next < end; lines--, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+// For each of `count` rows, rounded up to whole tiles: sums[row * SUMS + j] = a[row] . panel[:, j].
 __attribute__((noinline)) static void multiply_point(const float* a, i64 row_stride, i64 step, i64 count,
-                                                     const float* panel, i64 depth, float* sums) {
+                                                     const float* panel, i64 depth, float* sums, Upcoming& upcoming) {
   for (i64 first = 0; first < count; first += TILE_ROWS) {
+    upcoming.ask_for(depth * TILE_ROWS / 32);
     const float* rows[TILE_ROWS];
     for (int i = 0; i < TILE_ROWS; i++) rows[i] = a + least(first + i, count - 1) * row_stride;
     vfloat totals[TILE_ROWS][PANEL / LANES] = {};
     add_products(totals, rows, step, panel, PANEL, depth, [](i64) {});
-    float* to = sums + first * POINTS * PANEL;
-    for_sums(totals, [&](int i, int j, vfloat sum) INLINE { store(to + i * POINTS * PANEL + j * LANES, sum); });
+    float* to = sums + first * SUMS;
+    for_sums(totals, [&](int i, int j, vfloat sum) INLINE { store(to + i * SUMS + j * LANES, sum); });
   }
 }
 
@@ -183,7 +201,7 @@ SIMD_INLINE i64 spaced(i64 floats) { return (divide_up(floats, 16) | 1) * 16; }
 
 extern "C" i64 convolve(const Image* given, const float* filters, const float* bias, bool backward,
                         const Image* wanted, i64 batch, float* scratch, int threads) {
-  constexpr i64 BLOCK = 32;  // tiles
+  constexpr i64 BLOCK = 24;  // tiles
   const Image image = *given, result = *wanted;
   const Tiling tiling(result, batch);
   const i64 depth = image.channels, panels = divide_up(result.channels, PANEL), blocks = divide_up(tiling.count, BLOCK);
@@ -195,9 +213,8 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
   const bool shares_filters = result.channels < tiling.count;
   const i64 shared_count = shares_filters ? panels : blocks, own_count = shares_filters ? blocks : panels;
   const i64 shared_size = POINTS * (shares_filters ? filter_point : tile_point);
-  const i64 own_size = POINTS * (shares_filters ? tile_point : filter_point), sums_size = BLOCK * POINTS * PANEL;
-  threads = least(threads, own_count);
-  if (!scratch) return shared_count * shared_size + threads * (own_size + sums_size);
+  const i64 own_size = POINTS * (shares_filters ? tile_point : filter_point), sums_size = BLOCK * SUMS;
+  if (!scratch) return shared_count * shared_size + least(threads, own_count) * (own_size + sums_size);
 
   auto transform_filters = [&](i64 panel, float* to) {
     for (i64 in = 0; in < depth; in++)
@@ -217,12 +234,13 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
     for (i64 t = 0; t < least(tiling.count - index * BLOCK, BLOCK); t++)
       transform_tile<BT, SPAN>(image, tiling, index * BLOCK + t, to + t * row, tile_point, PANEL);
   };
-  auto produce = [&](i64 block, const float* tiles, i64 panel, const float* weights, float* sums) {
+  auto produce = [&](i64 block, const float* tiles, i64 panel, const float* weights, float* sums, Upcoming& upcoming) {
     i64 count = least(tiling.count - block * BLOCK, BLOCK);
     for (int p = 0; p < POINTS; p++)
-      multiply_point(tiles + p * tile_point, row, 1, count, weights + p * filter_point, depth, sums + p * PANEL);
+      multiply_point(tiles + p * tile_point, row, 1, count, weights + p * filter_point, depth, sums + p * PANEL,
+                     upcoming);
     vfloat poison = {};
-    for (i64 t = 0; t < count; t++, sums += POINTS * PANEL) {
+    for (i64 t = 0; t < count; t++, sums += SUMS) {
       Window<SIDE> window(result, tiling, block * BLOCK + t);
       for (i64 c = panel * PANEL; c < least(result.channels, (panel + 1) * PANEL); c += LANES) {
         int lanes = lanes_of(result.channels - c);
@@ -241,16 +259,18 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
   bool finite = true;
 #pragma omp parallel num_threads(threads) reduction(&& : finite)
   {
-    float* own = scratch + shared_count * shared_size + omp_get_thread_num() * (own_size + sums_size);
+    const int worker = omp_get_thread_num(), workers = least(omp_get_num_threads(), own_count);
+    float* own = scratch + shared_count * shared_size + worker * (own_size + sums_size);
 #pragma omp for schedule(static)
     for (i64 s = 0; s < shared_count; s++) transform_piece(shares_filters, s, scratch + s * shared_size);
-#pragma omp for schedule(static) nowait
-    for (i64 o = 0; o < own_count; o++) {
+    for (i64 o = own_count * worker / workers; worker < workers && o < own_count * (worker + 1) / workers; o++) {
       transform_piece(!shares_filters, o, own);
+      Upcoming upcoming = shares_filters ? Upcoming(result, batch, tiling, o * BLOCK, BLOCK) : Upcoming();
       for (i64 s = 0; s < shared_count; s++) {
+        if (shares_filters && s == 1) upcoming = Upcoming(image, batch, tiling, (o + 1) * BLOCK, BLOCK);
         const float* shared = scratch + s * shared_size;
         finite &= produce(shares_filters ? o : s, shares_filters ? own : shared, shares_filters ? s : o,
-                          shares_filters ? shared : own, own + own_size);
+                          shares_filters ? shared : own, own + own_size, upcoming);
       }
     }
   }
@@ -265,7 +285,7 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
   const Tiling tiling(grad, batch);
   const i64 chunk = even_block(tiling.count, 128, 1);  // tiles transformed at a time
   const i64 in_panels = divide_up(image.channels, PANEL), out_panels = divide_up(grad.channels, PANEL);
-  const i64 point = spaced(chunk * PANEL), panel = POINTS * point, sums_size = PANEL * POINTS * PANEL;
+  const i64 point = spaced(chunk * PANEL), panel = POINTS * point, sums_size = PANEL * SUMS;
   if (!scratch) return (in_panels + out_panels) * panel + threads * sums_size;
   float *inputs = scratch, *grads = inputs + in_panels * panel;
 
@@ -284,17 +304,18 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
       i64 out = task / in_panels * PANEL, in = task % in_panels * PANEL, rows = least(grad.channels - out, PANEL);
       const float *left = grads + out / PANEL * panel, *right = inputs + in / PANEL * panel;
       auto filter = [&](i64 row, i64 c) { return filters + ((out + row) * image.channels + c) * TAPS; };
+      Upcoming nothing;
       for (int p = 0; p < POINTS; p++) {
         for (i64 row = p; row < rows; row += POINTS)
           for (int line = 0; line < PANEL * TAPS; line += 16) __builtin_prefetch(filter(row, in) + line, 1, 2);
-        multiply_point(left + p * point, 1, PANEL, rows, right + p * point, count, sums + p * PANEL);
+        multiply_point(left + p * point, 1, PANEL, rows, right + p * point, count, sums + p * PANEL, nothing);
       }
       vfloat poison = {};
       for (i64 row = 0; row < rows; row++)
         for (i64 c = in; c < least(image.channels, in + PANEL); c += LANES) {
           vfloat taps[TAPS];
           sandwich(
-              GT, [&](int i, int j) { return load(sums + (row * POINTS + i * SPAN + j) * PANEL + c - in); },
+              GT, [&](int i, int j) { return load(sums + row * SUMS + (i * SPAN + j) * PANEL + c - in); },
               [&](int i, int j, vfloat value) {
                 poison = (vfloat)((vint)poison | (vint)(value - value));
                 taps[3 * i + j] = value;
