@@ -64,7 +64,7 @@ def _write(updates: Sequence[Update], arguments: Sequence[Any], outputs: Sequenc
     targets, sources = [], []
     for update in updates:
         target = arguments[update.position] if update.counted else arguments[update.position].data
-        if not update.recorded and _is_plain_on_gpu(target):
+        if not update.recorded and _is_plain(target):
             targets.append(target)
             sources.append(outputs[update.index])
             continue
@@ -75,15 +75,15 @@ def _write(updates: Sequence[Update], arguments: Sequence[Any], outputs: Sequenc
 
 
 def _replace_by_copies(arguments: list[Any], positions: Sequence[int]) -> None:
-    plain = [position for position in positions if _is_plain_on_gpu(arguments[position])]
+    plain = [position for position in positions if _is_plain(arguments[position])]
     copies = dict(zip(plain, copy_all(*map(arguments.__getitem__, plain)))) if plain else {}
     for position in positions:
         arguments[position] = copies[position] if position in copies else arguments[position].clone()
 
 
-def _is_plain_on_gpu(x: Tensor) -> bool:
-    """Such tensors are copied together, in a launch for dozens."""
-    return not (x.is_cpu or x.requires_grad) and x.layout == torch.strided
+def _is_plain(x: Tensor) -> bool:
+    """Such tensors are copied together, in one call and on a GPU in a launch for dozens."""
+    return not x.requires_grad and x.layout == torch.strided
 
 
 def _build(result: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:

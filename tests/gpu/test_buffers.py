@@ -7,8 +7,7 @@ from ortmodule import ORTModule, explain
 from parity import assert_parity, randn, train_step
 
 
-def test_statistics_counters_and_gradients(cpu_as_gpu, monkeypatch):
-    monkeypatch.setattr("ortmodule.executor.boundary._is_plain_on_gpu", lambda x: not x.requires_grad)
+def test_statistics_counters_and_gradients(cpu_as_gpu):
     twice, nets = nn.BatchNorm2d(4), []
     layers = nn.Conv2d(2, 4, 3, bias=False), twice, nn.ReLU(), nn.MaxPool2d(2), nn.BatchNorm2d(4), nn.Tanh(), twice
 

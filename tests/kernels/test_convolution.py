@@ -127,7 +127,7 @@ def check_direct_convolutions(count):
         image = torch.randn(draw([1, 3]), groups * inputs + 2, draw([9, 14]), draw([9, 37]))
         image = draw([channels_last(image)[:, 2:], image[:, 2:].contiguous()])
         weight, geometry = torch.randn(groups * outputs, inputs, *taps), Geometry(stride, padding, dilation, groups)
-        if inputs > 3 or direct.refusal(image, weight, None, geometry) is None:
+        if inputs > 3 or direct.weight_gradient_refusal(image, weight, None, geometry) is None:
             check_convolution("direct", image, weight, geometry)
 
 

@@ -22,9 +22,16 @@ def refusal(image: Tensor, weight: Tensor, _: Tensor | None, geometry: Geometry)
         return "not float32 in two dimensions"
     if max(weight.shape[2:]) > _MOST_TAPS or weight.shape[2:].numel() > _LARGEST_FILTER:
         return "the filter is too large"
-    if weight.shape[1] * (weight.shape[3] if _joins_taps(weight, geometry) else 1) < _TILE_ROWS:
-        return "too few channels"
+    if geometry.groups > 1 and weight.shape[1] < _TILE_ROWS:
+        return "too few channels in a group"
     return window_refusal(image, weight, geometry)
+
+
+def weight_gradient_refusal(image: Tensor, weight: Tensor, grad: Tensor, geometry: Geometry) -> str | None:
+    if reason := refusal(image, weight, grad, geometry):
+        return reason
+    channels = weight.shape[1] * (weight.shape[3] if _joins_taps(weight, geometry) else 1)
+    return "too few channels for a tile" if channels < _TILE_ROWS else None
 
 
 def forward(image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

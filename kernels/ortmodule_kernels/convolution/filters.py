@@ -70,7 +70,8 @@ def _choice(name: str, reference: Callable[..., Tensor], *sides: int) -> Choice:
     operator = Choice(f"convolution_{name}".removesuffix("_forward"), reference, _size_class, _sample, may_draw=False)
     for side in sides:
         operator.candidate(f"winograd{side}", winograd.refusal)(functools.partial(by_winograd, side))
-    operator.candidate("direct", direct.refusal)(getattr(direct, name))
+    direct_refusal = direct.weight_gradient_refusal if name == "weight_gradient" else direct.refusal
+    operator.candidate("direct", direct_refusal)(getattr(direct, name))
     operator.candidate("unfold", _unfold_refusal)(getattr(unfold, name))
     operator.candidate("depthwise", depthwise.refusal)(getattr(depthwise, name))
     return operator

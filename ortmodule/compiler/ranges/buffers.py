@@ -1,4 +1,4 @@
-"""On a GPU, what each layer does to its own small buffers is done for all layers at once."""
+"""What each layer does to its own small buffers is done for all layers at once."""
 
 import collections
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graph_transformers.inference import constant_of
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import INT64, device_of, inputs_of, is_gpu, operator_of, shape_of, type_of
+from ortmodule.graph.values import HOST, INT64, device_of, inputs_of, is_gpu, operator_of, shape_of, type_of
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.many import ADD_TO_ALL, COPY_ALL
 from ortmodule.settings import Settings
@@ -57,7 +57,8 @@ def _counter_step(node: ir.Node) -> int | None:
     if operator_of(node) != "Add" or node.outputs[0].dtype != INT64 or shape_of(node.outputs[0]):
         return None
     counter, step = inputs_of(node)
-    return int(known) if _is_input_on_gpu(counter) and (known := constant_of(step)) is not None else None
+    is_buffer = counter.is_graph_input() and device_of(counter) != HOST
+    return int(known) if is_buffer and (known := constant_of(step)) is not None else None
 
 
 def _is_input_on_gpu(value: ir.Value) -> bool:
