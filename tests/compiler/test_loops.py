@@ -9,6 +9,7 @@ from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 
 from ortmodule import FallbackWarning, explain
+from ortmodule.private.affine_scan import affine_scan
 from ortmodule.private.dynamo import loops
 from parity import assert_parity, probe_loss, randn, train_step
 
@@ -172,3 +173,13 @@ def test_an_associative_scan(wrap, combine, reverse, is_ours):
 
     (graph,) = explain(assert_parity(wrap, Model(function), run)).graphs
     assert ("LinearScan" in [node.op_type for node in graph.graph.node]) == is_ours
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_scan_of_a_graph_that_steps_aside(reverse):
+    pair = randn(3, 5, 1), randn(3, 5, 2)
+    expected = [[x[:, -1 if reverse else 0] for x in pair]]
+    for t in range(3, -1, -1) if reverse else range(1, 5):
+        expected.append(affine(expected[-1], [x[:, t] for x in pair]))
+    expected = [torch.stack(parts[:: -1 if reverse else 1], 1) for parts in zip(*expected)]
+    torch.testing.assert_close([*affine_scan(*pair, 1, reverse)], expected)

@@ -14,7 +14,7 @@ from ortmodule.private.dynamo.portraits import Unportable
 from ortmodule.private.work import elements
 
 _TORCHS_OWN = re.compile(
-    r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order|ortmodule\.mark_result))"
+    r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order|ortmodule\.(mark_result|affine_scan)))"
 )
 
 
