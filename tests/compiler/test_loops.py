@@ -94,6 +94,16 @@ def test_a_loop_is_rolled_up(wrap, function, scans):
 
 
 @sweep
+def test_large_states_are_computed_again(wrap):
+    def function(m, x):
+        gates, terms = (-m.decay * x[..., None].square()).exp(), x[..., None] * x[..., None, :3]
+        return (associative_scan(affine, (gates, terms), 1, combine_mode="generic")[1] * x[..., None, 1:]).sum(-1)
+
+    (graph,) = explain(assert_parity(wrap, Model(function), lambda net: [train_step(net, randn(2000, 4, 4))])).graphs
+    assert [node.op_type for node in graph.graph.node].count("LinearScan") == 2
+
+
+@sweep
 def test_a_second_derivative(wrap):
     def run(net):
         x = randn(2, STEPS, 4).requires_grad_()

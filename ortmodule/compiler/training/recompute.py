@@ -29,6 +29,7 @@ from ortmodule.graph.values import (
 from ortmodule.operators.channels import STATISTICS
 from ortmodule.operators.memory import behind_views
 from ortmodule.operators.random import KEEP_MASK
+from ortmodule.operators.scan import LINEAR_SCAN
 from ortmodule.operators.table import bind, traits_of
 from ortmodule.settings import Settings
 
@@ -168,7 +169,7 @@ def _follow_from_saved(graph: ir.Graph, forward: list[ir.Node], backward: list[i
 
 
 def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[ir.Value] | None:
-    """`values` and what lies between them and the `saved` owners, if that is little and can all be fused."""
+    """`values` and what lies between them and the `saved` owners, if that is little: fused work, or a scan."""
     steps, pending = set[ir.Value](), list(values)
     while pending:
         value, node = pending[-1], pending.pop().producer()
@@ -177,7 +178,7 @@ def _cheap_steps_to(values: list[ir.Value], saved: Container[ir.Value]) -> set[i
             continue
         if node is None or effect_of(node) or len(steps) == _MOST_STEPS:
             return None
-        if not (is_fusable(node) or traits_of(node).view):
+        if not (is_fusable(node) or traits_of(node).view or operator_of(node) == LINEAR_SCAN):
             return None
         steps.add(value)
         pending += inputs_of(node)
