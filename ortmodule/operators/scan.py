@@ -1,10 +1,12 @@
 """`LinearScan(a, b, start)` is `y[t] = a[t] * y[t - 1] + b[t]` along the first axis, from its end if `reverse`."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 from torch import Tensor
 
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import Type, attributes_of, rank_of, shape_of, type_of
+from ortmodule.graph.values import Dim, Type, attributes_of, rank_of, shape_of, type_of
 from ortmodule.operators.table import gradient, kernel, translation
 from ortmodule.operators.views import END
 from ortmodule.private.affine_scan import affine_scan
@@ -14,16 +16,20 @@ LINEAR_SCAN, LINEAR_SCAN_GRAD = "ortmodule::LinearScan", "ortmodule::LinearScanG
 
 
 def add_scan(g: Builder, a: ir.Value, b: ir.Value, start: ir.Value | None, reverse: bool) -> ir.Value:
-    """`a` and `start` are broadcast."""
-    a, start = g.expand(a, shape_of(b)), start and g.expand(start, shape_of(b)[1:])
-    return g.op(LINEAR_SCAN, a, b, start, reverse=int(reverse), like=b)
+    """`a` and `start` are broadcast, and may be constants."""
+
+    def spread(x: ir.Value, shape: Sequence[Dim]) -> ir.Value:
+        return x if shape_of(x) == shape else g.full(type_of(b)._replace(shape=tuple(shape)), x)
+
+    operands = spread(a, shape_of(b)), b, start and spread(start, shape_of(b)[1:])
+    return g.op(LINEAR_SCAN, *operands, reverse=int(reverse), like=b)
 
 
 @translation(affine_scan)
 def _affine_scan(g: Builder, out: list[Type], a: ir.Value, b: ir.Value, axis: int, reverse: bool) -> list[ir.Value]:
     perm = [axis, *(other for other in range(rank_of(a)) if other != axis)]
     a, b = (g.transpose(g.widen(x), perm) for x in (a, b))
-    products = add_scan(g, a, g.full(a, 0), g.full(type_of(a)._replace(shape=()), 1), reverse)
+    products = add_scan(g, a, g.full(a, 0), g.constant(1, a.dtype), reverse)
     return [g.transpose(y, [*map(perm.index, sorted(perm))]) for y in (products, add_scan(g, a, b, None, reverse))]
 
 

@@ -66,6 +66,13 @@ def every_state_is_a_result(m, x):
     return states[1:]
 
 
+def moving_average(m, x):
+    state = 0
+    for step in m.gates(x).transpose(0, 1):
+        state = 0.9 * state + 0.1 * step
+    return [state]
+
+
 def steps_with_hooks(net):
     for rows in (3, 2):
         net.zero_grad()
@@ -82,6 +89,7 @@ def steps_with_hooks(net):
         (state_space, 1),
         (gated_backwards, 1),
         (written_into_a_buffer, 1),
+        pytest.param(moving_average, 1, marks=sweep),
         pytest.param(not_linear, 0, marks=sweep),
         pytest.param(every_state_is_a_result, 0, marks=sweep),
     ],

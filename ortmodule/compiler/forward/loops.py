@@ -5,6 +5,7 @@ outside the loop, and one node then computes all its steps. A state `h = a * h +
 the loop stays unrolled, and takes its steps out of the series.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -36,6 +37,7 @@ from ortmodule.operators.scan import add_scan
 from ortmodule.settings import Settings
 
 _LEAST_STEPS = 8
+_WAYS = 1, -1  # in which a loop may go through a series
 _MOST_ELEMENTS = 1 << 26  # of a series that is larger than what it reads: the loop may be there to save memory
 
 
@@ -83,9 +85,13 @@ class _Roller:
 
     def visit(self, node: ir.Node) -> None:
         if any(x in self._places for x in node.inputs) and operator_of(node) != "Concat":
-            any(roll(node, way) for roll in (self._roll_line, self._roll_state) for way in (1, -1))
+            for roll, way in itertools.product((self._roll_line, self._roll_state), _WAYS):
+                if roll(node, way):
+                    break
         elif found := _unit_slice(node):
-            any(self._start_at_slice(node, way, *found) for way in (1, -1))
+            for way in _WAYS:
+                if self._start_at_slice(node, way, *found):
+                    break
         elif operator_of(node) == "Split" and len(node.outputs) >= _LEAST_STEPS:
             x, axis = inputs_of(node)[0], node.attributes.get_int("axis", 0)
             if all(shape_of(y)[axis] == 1 for y in node.outputs):
@@ -122,47 +128,32 @@ class _Roller:
         return True
 
     def _roll_state(self, node: ir.Node, way: int) -> bool:
-        if operator_of(node) != "Add" or (y := node.outputs[0]).dtype != FLOAT:
+        if operator_of(node) != "Add" or node.outputs[0].dtype != FLOAT:
             return False
         for kept, b in itertools.permutations(inputs_of(node)):
             product = kept.producer()
             if b in self._places and product and operator_of(product) == "Mul" and is_private(kept):
                 for a, start in itertools.permutations(inputs_of(product)):
-                    if nodes := self._run(node, way, self._next_state(a, b, y)):
-                        self._add_scan(node, nodes, way, a, b, start)
+                    if nodes := self._run(node, way, functools.partial(self._next_state, a, b)):
+                        self._add_scan(Builder.beside(node), nodes, way, a, b, start)
                         return True
         return False
 
-    def _next_state(self, a: ir.Value, b: ir.Value, like: ir.Value) -> Callable[[ir.Node, int], ir.Node | None]:
-        def following(last: ir.Node, distance: int) -> ir.Node | None:
-            for product in last.outputs[0].consumers():
-                if self._is(product, "Mul", last.outputs[0], self._moved(a, distance)) and is_private(
-                    kept := product.outputs[0]
-                ):
-                    (total,) = kept.consumers()
-                    if self._is(total, "Add", kept, self._moved(b, distance)) and type_of(total.outputs[0]) == type_of(
-                        like
-                    ):
-                        return total
+    def _next_state(self, a: ir.Value, b: ir.Value, last: ir.Node, distance: int) -> ir.Node | None:
+        product = self._reader("Mul", state := last.outputs[0], self._moved(a, distance))
+        if product is None or not is_private(kept := product.outputs[0]):
             return None
+        total = self._reader("Add", kept, self._moved(b, distance))
+        return total if total and type_of(total.outputs[0]) == type_of(state) else None
 
-        return following
+    def _reader(self, operator: str, x: ir.Value, other: Any) -> ir.Node | None:
+        readers = (node for node in x.consumers() if node in self.pending and operator_of(node) == operator)
+        return next((node for node in readers if tuple(node.inputs) in ((x, other), (other, x))), None)
 
-    def _is(self, node: ir.Node, operator: str, first: ir.Value, second: ir.Value | None) -> bool:
-        return (
-            node in self.pending
-            and operator_of(node) == operator
-            and tuple(node.inputs) in ((first, second), (second, first))
-        )
-
-    def _add_scan(
-        self, first: ir.Node, nodes: list[ir.Node], way: int, a: ir.Value, b: ir.Value, start: ir.Value
-    ) -> None:
-        g, shape = Builder.beside(first), shape_of(first.outputs[0])
-        a, b = (
-            with_rank(g, self._whole(g, x, way, len(nodes)), len(shape)) if x in self._places else x for x in (a, b)
-        )
-        whole = add_scan(g, a, g.expand(b, (len(nodes), *shape)), start, reverse=way < 0)
+    def _add_scan(self, g: Builder, nodes: list[ir.Node], way: int, a: ir.Value, b: ir.Value, start: ir.Value) -> None:
+        count, shape = len(nodes), shape_of(nodes[0].outputs[0])
+        a, b = (with_rank(g, self._whole(g, x, way, count), len(shape)) if x in self._places else x for x in (a, b))
+        whole = add_scan(g, a, g.expand(b, (count, *shape)), start, reverse=way < 0)
         products = [x.producer() for node in nodes for x in inputs_of(node) if x not in self._places]
         self._add([*nodes, *filter(None, products)], Series(whole, [node.outputs[0] for node in nodes]))
         self.fired.append("linear_scan")
