@@ -10,14 +10,9 @@ from ortmodule.compiler.forward.blocks import recompute_blocks
 from ortmodule.compiler.forward.dropout import seed_dropouts
 from ortmodule.compiler.forward.edges import fuse_message_passing
 from ortmodule.compiler.forward.heads import fuse_heads
-from ortmodule.compiler.forward.images import (
-    find_resampling,
-    keep_places_of_maxima,
-    mark_smooth_convolutions,
-    open_norms,
-    split_norms,
-)
+from ortmodule.compiler.forward.images import find_resampling, keep_places_of_maxima, mark_smooth_convolutions
 from ortmodule.compiler.forward.loops import roll_loops
+from ortmodule.compiler.forward.norms import open_norms, split_norms
 from ortmodule.compiler.forward.seeds import draw_seeds_together
 from ortmodule.compiler.forward.slices import hoist_slices
 from ortmodule.compiler.forward.user_rules import apply_user_rules

@@ -55,10 +55,8 @@ def symmetric(pads: list[int]) -> list[int]:
 @translation(aten.convolution.default)
 def _convolution(g: Builder, out: Type, x: ir.Value, weight: ir.Value, bias: ir.Value | None, *options: Any) -> Any:
     strides, padding, dilations, transposed, extra, groups = options
-    window, operands = (
-        window_attributes(rank_of(x) - 2, strides, padding, dilations),
-        [x, weight, *([bias] if bias else [])],
-    )
+    window = window_attributes(rank_of(x) - 2, strides, padding, dilations)
+    operands = [x, weight, *([bias] if bias else [])]
     if window is None or out.dtype not in FLOATS or not isinstance(groups, int):
         return None
     if not transposed:
@@ -122,11 +120,13 @@ def convolve_weight_grad(
 def _on_images(operator: Choice, node: ir.Node) -> tuple[Callable[..., Tensor], Geometry]:
     """`operator` for the node's window. To the kernels, a sequence is an image of one row."""
     attributes, run = attributes_of(node), operator.prepare()
-    window = attributes["strides"], symmetric(list(attributes["pads"])), attributes["dilations"]
-    geometry = Geometry(*map(tuple, window), attributes.get("group", 1))  # type: ignore[call-arg, arg-type]
-    if len(geometry.stride) > 1:
+    stride, padding, dilation = map(
+        tuple, (attributes["strides"], symmetric(attributes["pads"]), attributes["dilations"])
+    )
+    geometry = Geometry(stride, padding, dilation, attributes.get("group", 1))
+    if len(stride) > 1:
         return lambda x, weight, third: run(x, weight, third, geometry), geometry
-    in_a_row = Geometry((1, *geometry.stride), (0, *geometry.padding), (1, *geometry.dilation), geometry.groups)
+    in_a_row = Geometry((1, *stride), (0, *padding), (1, *dilation), geometry.groups)
 
     def run_on_rows(x: Tensor, weight: Tensor, third: Tensor | None) -> Tensor:
         third = third if third is None or third.dim() == 1 else third.unsqueeze(2)

@@ -30,6 +30,8 @@ def mark_spare_operands(graph: ir.Graph, _: Settings) -> None:
 
 def _is_unshared(value: ir.Value) -> bool:
     nodes = [value.producer(), *value.consumers()]
-    return not value.is_graph_output() and all(
-        n and operator_of(n) in _FORGETFUL and not facts(n).contested for n in nodes
-    )
+    return not value.is_graph_output() and all(n and n.graph is value.graph and _is_forgetful(n) for n in nodes)
+
+
+def _is_forgetful(node: ir.Node) -> bool:
+    return operator_of(node) in _FORGETFUL and not facts(node).contested

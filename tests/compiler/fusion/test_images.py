@@ -42,6 +42,17 @@ def train(model, *batches, **tolerances):
     return assert_parity(ortmodule.ORTModule, model, run, **tolerances)
 
 
+def differentiate_twice(net):
+    x = randn(3, C, 4, 5).requires_grad_()
+    (dx,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+    dx.square().sum().backward()
+    yield dx, x.grad
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
 def batch_norm(x, weight, bias):
     return F.batch_norm(x, None, None, weight, bias, training=True)
 
@@ -51,7 +62,7 @@ def group_norm(x, weight, bias):
 
 
 @pytest.mark.parametrize(
-    ("norm", "activation"), [(batch_norm, F.silu), (batch_norm, F.hardswish), (group_norm, F.gelu)]
+    ("norm", "activation"), [(batch_norm, F.silu), long(batch_norm, F.hardswish), (group_norm, F.gelu)]
 )
 def test_any_activation_joins_the_norm(norm, activation):
     model = Function(lambda x, w, b: activation(norm(x, w, b) + x), VECTOR, VECTOR)
@@ -59,7 +70,7 @@ def test_any_activation_joins_the_norm(norm, activation):
     assert [name.split("_")[0] for name in forward + backward] == ["norm", "fused", "fused", "norm", "fused"]
 
 
-@pytest.mark.parametrize("shape", [(7, C), (3, C, 11), (1, C, 5, 3), (2, C, 3, 1, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(7, C), (3, C, 11), long((1, C, 5, 3)), long((2, C, 3, 1, 4))], ids=str)
 @pytest.mark.parametrize("norm", [batch_norm, group_norm])
 def test_any_rank_and_strides(norm, shape):
     model = Function(lambda x, w, b: F.silu(norm(x, w, b)), VECTOR, VECTOR)
@@ -78,7 +89,9 @@ def test_group_norm_without_weights_and_of_nothing():
     train(Function(group_norm, VECTOR, VECTOR), images(2, C, 4, 5), images(3, C, 4, 5), images(0, C, 4, 5))
 
 
-@pytest.mark.parametrize("options", [{}, {"affine": True, "track_running_stats": True}], ids=["bare", "with state"])
+@pytest.mark.parametrize(
+    "options", [long({}), {"affine": True, "track_running_stats": True}], ids=["bare", "with state"]
+)
 def test_instance_norm_is_a_group_norm(options):
     model = nn.Sequential(nn.Conv2d(C, C, 1, bias=False), nn.InstanceNorm2d(C, **options), nn.SiLU())
     for parameter in model[1].parameters():
@@ -99,7 +112,7 @@ class Excited(nn.Module):
         return self.project(hidden * self.gate(hidden.mean((2, 3), keepdim=True)).sigmoid()) + x
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, long(False)])
 def test_squeeze_and_excite_saves_one_image(training):
     x = images(3, 8, 37, 33)
     wrapper = train(Excited().train(training), x, images(2, 8, 37, 33), atol=1e-4)
@@ -123,16 +136,10 @@ def test_a_kernel_writes_over_nothing_that_is_read_later():
     )
 
 
-@pytest.mark.parametrize("norm", [batch_norm, group_norm])
+@pytest.mark.parametrize("norm", [batch_norm, long(group_norm)])
 def test_second_derivatives(norm):
-    def run(net):
-        x = randn(3, C, 4, 5).requires_grad_()
-        (dx,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
-        dx.square().sum().backward()
-        yield dx, x.grad
-
     model = Function(lambda x, w, b: F.silu(norm(x, w, b)), VECTOR, VECTOR)
-    assert_parity(ortmodule.ORTModule, model, run, rtol=1e-3, atol=1e-4)
+    assert_parity(ortmodule.ORTModule, model, differentiate_twice, rtol=1e-3, atol=1e-4)
 
 
 LAYERS = {
@@ -149,7 +156,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*list(LAYERS)[:4], *map(long, list(LAYERS)[4:])])
 def test_kinds_of_convolution(name):
     build, shape, kernel = LAYERS[name]
     wrapper = train(build(), *(images(batch, *shape, channels_last=batch == 3) for batch in (2, 3)), atol=5e-5)
@@ -198,11 +205,6 @@ def test_resampling_of_every_kind():
 
 
 def test_resampling_has_second_derivatives_and_leaves_a_divisor_to_aten():
-    def run(net):
-        x = randn(2, 3, 4, 6).requires_grad_()
-        (dx,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
-        dx.square().sum().backward()
-        yield dx, x.grad
-
-    model = Function(lambda x, w: F.avg_pool2d(RESAMPLING[3](x * w), 2, divisor_override=3), (3, 1, 1))
-    assert list(ortmodule.explain(assert_parity(ortmodule.ORTModule, model, run)).rewrites).count("resample") == 1
+    model = Function(lambda x, w: F.avg_pool2d(RESAMPLING[3](x * w), 2, divisor_override=3), (C, 1, 1))
+    wrapper = assert_parity(ortmodule.ORTModule, model, differentiate_twice, atol=1e-4)
+    assert list(ortmodule.explain(wrapper).rewrites).count("resample") == 1
