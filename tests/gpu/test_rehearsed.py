@@ -58,6 +58,19 @@ def test_a_recurrent_layer_runs_under_autocast(gpu):
     assert {y.dtype for y in found} == {torch.bfloat16}
 
 
+@pytest.mark.sweep
+def test_a_loop_with_a_constant_gate_is_one_scan(gpu):
+    def average(m, x):
+        state = 0
+        for step in x:
+            state = 0.9 * state + step
+        return [state]
+
+    net = ORTModule(Program(average))
+    (y,) = net(torch.empty(9, 4, device="cuda", requires_grad=True))
+    assert y.is_cuda and "linear_scan" in explain(net).rewrites
+
+
 def test_the_rule_of_counting(gpu):
     x, labels = torch.empty(4, 8, device="cuda"), torch.tensor([1, 0, 2]).cuda()
     with gpu.counting() as counts:
