@@ -16,7 +16,7 @@ from ortmodule.capture.interpreter import Interpreter, tracing
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.shards import edges
 from ortmodule.capture.shards.tracer import ShardTracer
-from ortmodule.capture.symbols import SYMBOLIC, Symbols, fake_like
+from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable
 from ortmodule.graph.compiled import Argument, Boundary, Output, Update, ViewOf, root_of
@@ -24,7 +24,7 @@ from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
 from ortmodule.operators.table import traits_of
 from ortmodule.private import internals
 from ortmodule.private.dtensor import is_group, local_of
-from ortmodule.private.fakes import is_traceable_wrapper_subclass
+from ortmodule.private.fakes import fake_like, is_traceable_wrapper_subclass
 from ortmodule.private.saved_tensors import check_saved_tensors, saved_storages, storage_of
 
 PARAMETER_PREFIX = "_original_module."

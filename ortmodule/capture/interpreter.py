@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.repeats import Repeats
-from ortmodule.capture.symbols import SYMBOLIC, Symbols, fake_like
+from ortmodule.capture.symbols import SYMBOLIC, Symbols
 from ortmodule.capture.tracer import Tracer
 from ortmodule.fallback import Uncapturable
 from ortmodule.graph.values import DOUBLE, HOST, INT64, Type, new_value, type_of
@@ -24,6 +24,7 @@ from ortmodule.private.fakes import (
     below_autograd,
     count_transforms,
     enable_python_dispatcher,
+    fake_like,
     leave_vmap,
     tracing_context,
 )

@@ -9,16 +9,17 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from ortmodule.capture.symbols import SYMBOLIC, fake_like, is_dense
+from ortmodule.capture.symbols import SYMBOLIC, is_dense
 from ortmodule.capture.tracer import Tracer
 from ortmodule.graph.copying import copy_nodes
 from ortmodule.graph.values import HOST, device_of, inputs_of
 from ortmodule.operators.memory import behind_views
 from ortmodule.private import internals
+from ortmodule.private.dtensor import is_group, local_of
 from ortmodule.private.dynamo.corrections import BLOCKS
 from ortmodule.private.dynamo.states import kind_of
 from ortmodule.private.dynamo.traced import users_line_of
-from ortmodule.private.fakes import HigherOrderOperator, count_transforms
+from ortmodule.private.fakes import HigherOrderOperator, count_transforms, fake_like
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Repeats:
             is_plain = all(
                 each.op.startswith("call") and not isinstance(each.target, HigherOrderOperator) for each in block
             )
-            if not is_plain or not all(isinstance(x, (Tensor, int, *SYMBOLIC)) for x in given):
+            if not is_plain or not all(isinstance(x, (Tensor, int, *SYMBOLIC)) or is_group(x) for x in given):
                 continue
             values = [self._tracer.read(x) for x in given if isinstance(x, Tensor)]
             key = _signature(block, read), self._kinds(given), self._modes()
@@ -77,7 +78,11 @@ class Repeats:
         for position, node in enumerate(recording.block):
             if not inside.issuperset(node.users):
                 if isinstance(x := result_of(node), Tensor):
-                    if internals.is_batched(x) or (alias := tracer.alias_of(x)).root in roots or not is_dense(x):
+                    if (
+                        internals.is_batched(x)
+                        or (alias := tracer.alias_of(x)).root in roots
+                        or not is_dense(local_of(x))
+                    ):
                         return False
                     roots.add(alias.root)
                 elif not isinstance(x, (int, *SYMBOLIC)):

@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import USUAL_SIZE, is_computable
 from ortmodule.graph.values import DOUBLE, INT64, ONNX_DTYPES, TORCH_DTYPES, Dim, Type
-from ortmodule.private import dtensor
 from ortmodule.private.work import hint
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -83,12 +82,6 @@ class Symbols:
         if re.fullmatch(r"\w+(\*\w+)+", text):  # as `product_of` writes it
             text = "*".join(sorted(text.split("*")))
         return text if is_computable(text) else None
-
-
-def fake_like(example: torch.Tensor) -> torch.Tensor:
-    if type(example) is dtensor.DTensor:
-        return dtensor.wrap(fake_like(dtensor.local_of(example)), dtensor.spec_of(example))
-    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

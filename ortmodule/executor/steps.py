@@ -19,6 +19,7 @@ from ortmodule.graph.compiled import Compiled, Stage
 from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of
 from ortmodule.operators.shortcuts import closed_routes, watches_among
 from ortmodule.private import internals
+from ortmodule.private.dtensor import has_peers
 
 _Orders = tuple[tuple[int, tuple[int, ...]], ...]  # inputs, each with an order of axes
 # From the strides of the gradients that have arrived, by output, to the order of axes that eager gives each input's
@@ -67,6 +68,7 @@ class TrainingStep:
         self.forward = _forward_range(plan, results, saved)
         self.replay = Replay(plan, self.forward, self.inputs, saved)
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
+        self._has_peers = has_peers()
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [_StageRunner(plan, stages, index, orders_in_eager) for index in range(len(stages))]
 
@@ -106,6 +108,8 @@ class TrainingStep:
                 *[tokens[own, receiver] for receiver in stage.sends],
                 *[inputs[index] for index in stage.holds],
             )
+            if self._has_peers:  # DeepSpeed pairs the ranks' gradients by the order in which they come
+                internals.accumulate_in_order(results[0].grad_fn)
             for index, result in zip(stage.outputs, results):
                 outputs[index] = views.pop(index)(outputs) if index in views else result
             for sender, token in zip(stage.receives, results[len(stage.outputs) :]):

@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 
 from graph_transformers import attach_functions
-from graph_transformers.facts import facts
+from graph_transformers.facts import HOST, facts
 from graph_transformers.inference import array_key, attributes_key, subgraphs_of
 from ortmodule.graph import compiled
 from ortmodule.graph.compiled import Compiled, Lowered
@@ -31,21 +31,23 @@ def to_proto(graph: ir.Graph) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def digest_of(graph: ir.Graph) -> str:
+def digest_of(graph: ir.Graph, names_inputs: bool = True) -> str:
     """Equal for two graphs that differ at most in the sizes of their first calls."""
+    tensors = (value for value in graph.inputs if facts(value).device != HOST)  # a number's name is a symbol
+    numbers = {} if names_inputs else {value: number for number, value in enumerate(tensors)}
+
+    def key_of(value: ir.Value) -> Any:
+        return numbers.get(value, value.name), int(value.dtype or 0), str(value.shape), value.metadata_props
+
     digest = hashlib.sha256(repr((facts(graph).module, facts(graph).mode, dict(graph.opset_imports))).encode())
     for value in graph.initializers.values():
         digest.update(repr((value.name, array_key(value.const_value.numpy()))).encode())  # type: ignore[union-attr]
-    digest.update(repr([list(map(_value_key, values)) for values in (graph.inputs, graph.outputs)]).encode())
+    digest.update(repr([list(map(key_of, values)) for values in (graph.inputs, graph.outputs)]).encode())
     for node in graph:
-        inputs, outputs = [value and value.name for value in node.inputs], list(map(_value_key, node.outputs))
+        inputs, outputs = [x and numbers.get(x, x.name) for x in node.inputs], list(map(key_of, node.outputs))
         attributes = list(map(digest_of, subgraphs_of(node))) or attributes_key(node)
         digest.update(repr((node.domain, node.op_type, inputs, outputs, attributes, node.metadata_props)).encode())
     return digest.hexdigest()
-
-
-def _value_key(value: ir.Value) -> Any:
-    return value.name, int(value.dtype or 0), str(value.shape), value.metadata_props
 
 
 def dumps(value: Compiled | Lowered) -> bytes:

@@ -32,6 +32,10 @@ def set_seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def configure_ort_compatible_zero_stage3(*_: Any, **__: Any) -> None:
+    notices.notify("configure_ort_compatible_zero_stage3", notices.RETIRED["ENABLE_ZERO_STAGE3"])
+
+
 class _WithSettings(ModuleType):
     """Assigning to one of the original's globals changes that setting's default."""
 
@@ -86,7 +90,7 @@ _WORKING: dict[str, dict[str, Any]] = {
     f"{_T}.utils": {},
     f"{_T}.utils.data": _public(samplers),
     f"{_T}.utils.data.sampler": _public(samplers),
-    f"{_T}.utils.hooks": _public(subscribers),
+    f"{_T}.utils.hooks": _public(subscribers) | _named(configure_ort_compatible_zero_stage3),
     _O: {**_WRAPPER, **_named(register_graph_optimizer), "ONNX_OPSET_VERSION": 23, "__class__": _WithSettings},
     f"{_O}._fallback": _FALLBACK,
     f"{_O}.experimental": {},

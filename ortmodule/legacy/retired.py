@@ -48,8 +48,8 @@ _TABLE = [
     (f"{_T}.utils", "log_memory_usage", "use ORTMODULE_PRINT_MEMORY_STATS=1"),
     (
         f"{_T}.utils.hooks",
-        "ZeROOffloadSubscriber configure_ort_compatible_zero_stage3",
-        "use torch.distributed.fsdp.fully_shard on the wrapped model",
+        "ZeROOffloadSubscriber",
+        "use DeepSpeed's ZeRO-3 without it",
     ),
     (
         f"{_O}._custom_autograd_function",

@@ -34,6 +34,7 @@ _unset_fake = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
 _leaves, _unflatten = (private(f"torch.utils._pytree.tree_{name}") for name in ("leaves", "unflatten"))
 _CONVERSIONS = "_api._FromTorchTensor", "_api._ToTorchTensor", "_redistribute.Redistribute"
 _FUNCTIONS = [private(f"{_TENSOR}.{name}", _FEATURE) for name in _CONVERSIONS]
+_MOVES = ("from_local", "to_local", "redistribute", "full_tensor")
 _COMMUNICATING = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d")
 
 _PUBLIC, _FIELDS = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}, ("dim", "reduce_op")
@@ -50,6 +51,19 @@ def communicates(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
     parts = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
     names = (str(node.target) for part in parts for node in part.graph.nodes if node.op == "call_function")
     return any(type(x) is DTensor or is_group(x) for x in inputs) or any(n.startswith(_COMMUNICATING) for n in names)
+
+
+def only_moves(module: torch.fx.GraphModule) -> bool:
+    """Whether a graph only changes placements, or looks up rows for another that does, as a style's hooks do.
+
+    A graph would gain nothing there, and would have to guess where the gradient of its result will lie.
+    """
+    calls = [(node, node.meta.get("example_value")) for node in module.graph.nodes if node.op.startswith("call")]
+    return all(
+        str(getattr(node.target, "__name__", node.target)).endswith(_MOVES) or is_masked(x)
+        for node, x in calls
+        if node.all_input_nodes and not isinstance(x, torch.SymInt | torch.Size)
+    ) and any(type(node.meta.get("example_value")) is DTensor for node in module.graph.nodes)
 
 
 def has_peers() -> bool:
@@ -107,7 +121,7 @@ def whole_for_partial(placements: Sequence[Any]) -> list[Any]:
 
 def plain_form_of(placement: Any) -> tuple[Any, ...] | None:
     """For `placement_from`, unless it is one of DTensor's private kinds."""
-    if type(placement) not in _PUBLIC.values():
+    if _PUBLIC.get(type(placement).__name__) is not type(placement):
         return None
     return type(placement).__name__, *(getattr(placement, name) for name in _FIELDS if hasattr(placement, name))
 
@@ -126,6 +140,10 @@ def wrap(local: Any, spec: Any) -> Any:
 def mask_of(placement: Any) -> Tensor | None:
     """After a lookup in a table that is sharded by rows: where the result belongs to another rank."""
     return placement.mask_buffer.data if hasattr(placement, "mask_buffer") else None
+
+
+def is_masked(x: Any) -> bool:
+    return type(x) is DTensor and any(hasattr(placement, "mask_buffer") for placement in x.placements)
 
 
 @contextlib.contextmanager

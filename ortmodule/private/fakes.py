@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from ortmodule.private import dtensor
 from ortmodule.private.names import EXPORT, optional, private
 
 is_traceable_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
@@ -26,6 +27,12 @@ ConstantSource = private("torch._dynamo.source.ConstantSource", EXPORT)
 DataDependentOutputException = private("torch._subclasses.fake_tensor.DataDependentOutputException", EXPORT)
 DynamicOutputShapeException = private("torch._subclasses.fake_tensor.DynamicOutputShapeException", EXPORT)
 set_mkldnn = private("torch._C._set_mkldnn_enabled", EXPORT)  # the public switch can be frozen
+
+
+def fake_like(example: torch.Tensor) -> torch.Tensor:
+    if type(example) is dtensor.DTensor:
+        return dtensor.wrap(fake_like(dtensor.local_of(example)), dtensor.spec_of(example))
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 
 def lstm_layer(original: Any, x: Any, states: Any, *args: Any, **kwargs: Any) -> Any:

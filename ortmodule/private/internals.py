@@ -132,6 +132,13 @@ def run_when_ready(node: Any) -> None:
         node._set_sequence_nr(node._sequence_nr() + (1 << 62))
 
 
+def accumulate_in_order(node: Any) -> None:
+    """Of the inputs of `node`. Leaves all have the highest number, and autograd takes equal ones in no plain order."""
+    for place, (following, _) in enumerate(node.next_functions if node else ()):
+        if hasattr(following, "variable"):
+            following._set_sequence_nr((1 << 64) - 1 - place)
+
+
 def result_shape(node: Any) -> Sequence[int]:
     return node._input_metadata[0].shape
 

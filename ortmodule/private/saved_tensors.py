@@ -17,7 +17,7 @@ from ortmodule.fallback import Uncapturable
 from ortmodule.private import internals
 from ortmodule.private.dtensor import local_of
 from ortmodule.private.dynamo.subgraphs import is_checkpoint
-from ortmodule.private.fakes import HigherOrderOperator, enable_python_dispatcher
+from ortmodule.private.fakes import HigherOrderOperator, enable_python_dispatcher, fake_like
 
 
 class FailsInBackward(Uncapturable):
@@ -25,12 +25,12 @@ class FailsInBackward(Uncapturable):
 
 
 class StandIn(torch.autograd.Function):
-    """On fake tensors, for a block that is not run: it has results of the same `kinds`, and saves what that saves."""
+    """On fake tensors, for a block that is not run: it has results like `examples`, and saves what that saves."""
 
     @staticmethod
-    def forward(ctx: Any, kinds: Sequence[Any], saved: Sequence[bool], *inputs: Any) -> Any:
-        results = [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device, _ in kinds]
-        ctx.mark_non_differentiable(*(x for x, (*_, requires_grad) in zip(results, kinds) if not requires_grad))
+    def forward(ctx: Any, examples: Sequence[tuple[Tensor, bool]], saved: Sequence[bool], *inputs: Any) -> Any:
+        results = [fake_like(example) for example, _ in examples]
+        ctx.mark_non_differentiable(*(x for x, (_, requires_grad) in zip(results, examples) if not requires_grad))
         ctx.save_for_backward(*itertools.compress([*inputs, *results], saved))
         return tuple(results)
 

@@ -27,9 +27,9 @@ def advice(coverage: Coverage, fallbacks: Sequence[Cause], breaks: Sequence[Caus
         return f"a part runs in eager: {fallbacks[0]}"
     if setting:
         return setting
-    if breaks:
-        return f"a graph ends where {breaks[0]}"
-    if graphs > MANY_GRAPHS:
+    if avoidable := [cause for cause in breaks if "hooks run between graphs" not in cause.reason]:
+        return f"a graph ends where {avoidable[0]}"
+    if graphs > MANY_GRAPHS and not breaks:
         return f"{graphs} graphs were compiled; keep flags, hooks and dtypes the same from step to step"
     return ""
 

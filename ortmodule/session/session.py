@@ -30,7 +30,8 @@ from ortmodule.fallback import (
 )
 from ortmodule.graph.compiled import Compiled
 from ortmodule.options import LogLevel
-from ortmodule.private import dtensor, internals
+from ortmodule.private import internals
+from ortmodule.private.dtensor import only_moves
 from ortmodule.private.dynamo.frames import FrontEnd
 from ortmodule.private.dynamo.subgraphs import with_real_checkpoints
 from ortmodule.private.dynamo.traced import Traced, first_line_of
@@ -45,7 +46,9 @@ from ortmodule.session import census
 from ortmodule.session.aside.referee import refereed
 from ortmodule.session.calls import Call, Current, eager
 from ortmodule.session.health import health, warn_once
+from ortmodule.session.ranks import Ranks
 from ortmodule.session.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
+from ortmodule.session.zero3 import gather_by_block
 from ortmodule.settings import Settings
 from ortmodule.store import graphs
 from ortmodule.store.frames import Shelf
@@ -65,8 +68,7 @@ class Session:
         self.record = Record(Coverage(self._tell_of_low_share))
         self.before_capture: Callable[[], Any] = lambda: None  # a weak reference to a function
         self._has_gaps = False
-        # Other ranks then hold copies of some activations, which stay equal only on the same masks and kernels.
-        self._has_replicas = False
+        self._ranks = Ranks(settings)
         self.stop: list[Any] = []
         self._current = Current()
         self._may_skip_capture = may_run_in_eager(settings)
@@ -76,6 +78,7 @@ class Session:
             precompile.start_for_module(module)
         # Two traces often have one graph, as when a model sets a flag in its first call.
         self._active: dict[tuple[str, str], Callable[..., Any]] = {}
+        self._first_names: dict[str, str] = {}  # by the likeness of a graph
         self._shelf: Shelf | None = None  # of the frame that is being captured
         self._health = health()
         if self._health.can_capture:
@@ -96,7 +99,12 @@ class Session:
         outputs: Sequence[str] = (),
         zero_padding: bool = False,
     ) -> Any:
-        if eager.everything or not self._can_capture():
+        if module is not None and not self._current.call:
+            gather_by_block(module)  # on every rank, whether or not it captures
+        if eager.everything:
+            return function(*args, **kwargs)
+        if not self._can_capture():
+            self._ranks.note_eager_work(module)
             return function(*args, **kwargs)
         current, coverage = self._current, self.record.coverage
         call = Call(module, function, args, kwargs)
@@ -112,6 +120,7 @@ class Session:
         if coverage.calls is not None:
             coverage.calls.append(range(first_node, internals.count_autograd_nodes()))
         if self._has_gaps:
+            self._ranks.note_eager_work(module)
             coverage.count_call(call.entry(), call.eager_work)
         if call.fallbacks:  # only now, so that an error which eager raises too reaches the user as eager's
             self._fall_back(call.fallbacks)
@@ -149,17 +158,19 @@ class Session:
         call = self._current.call
         if (call or is_pass) and (refusal := self._health.refusal(module)):
             raise Untrusted(refusal)
-        if not has_tensors(module):
+        if not has_tensors(module) or only_moves(module):
             return module.forward
         try:
             self._show("exporting to ONNX")
-            self._has_replicas |= dtensor.communicates(module, inputs)
+            self._ranks.note_graph(module, inputs)
             # The other pass may draw the same numbers again in eager, and so may another rank.
-            eager_rng = self.settings.eager_rng or is_pass or self._has_replicas
+            eager_rng = self.settings.eager_rng or is_pass or self._ranks.share_work
             graph, boundary = export(module, inputs, call.labels() if call else {}, eager_rng)
             facts(graph).module, traced = self.title, Traced.of(module)
             make = functools.partial(pipeline.compile_graph, graph, boundary, self.settings, self._observe)
             name = graphs.name_for(graph, boundary, circumstances := graphs.circumstances(self.settings))
+            if self._has_gaps:  # so blocks are graphs of their own, and each may need a trace of its own
+                name = self._first_names.setdefault(graphs.likeness_of(graph, boundary), name)
             if (key := (name, traced.argument_strides)) not in self._active:
                 compiled, was_found = graphs.obtain(name, make) if circumstances else (make(), False)
                 self._active[key] = self._activate(Origin.TRACED if was_found else Origin.COMPILED, compiled, traced)
@@ -201,8 +212,7 @@ class Session:
         self.record.add(compiled, step.plan, origin)
         trains, work, coverage = bool(compiled.stages), facts(compiled.graph).work, self.record.coverage
         step.plan.tuning, step.plan.cuda_graphs = self.settings.enable_tuning, self.settings.cuda_graphs
-        if self._has_replicas:
-            self._stop_tuning()
+        self._ranks.agree_on_kernels(self.record.plans)
         step.plan.seconds = 0.0  # so far, it is part of capturing
         step.plan.on_failure = functools.partial(_note_failure, weakref.ref(self), traced.place)
 
@@ -219,10 +229,6 @@ class Session:
         reason = "an argument that is changed in place overlaps another"
         plain = self._in_eager(traced, Cause(reason, traced.place, ORTModuleIOError, "clone it"))
         return lambda *a: plain(*a) if writes_to_shared_memory(boundary, a) else run(*a)
-
-    def _stop_tuning(self) -> None:
-        for plan in self.record.plans if self.settings.enable_tuning is None else ():
-            plan.tuning = False
 
     def _observe(self, stage: str, graph: ir.Graph) -> None:
         if self.settings.save_onnx:

@@ -15,7 +15,7 @@ RETIRED = {
     "DEEPCOPY_BEFORE_MODEL_EXPORT": "Capture never copies the model.",
     "ENABLE_CUSTOM_AUTOGRAD": "The backward of an `autograd.Function` is always kept.",
     "ENABLE_MEM_EFFICIENT_GRAD_MGMT": "Backward always runs in stages, and each hands over its gradients as it ends.",
-    "ENABLE_ZERO_STAGE3": "DeepSpeed's ZeRO-3 is not supported. Use `torch.distributed.fsdp.fully_shard`.",
+    "ENABLE_ZERO_STAGE3": "DeepSpeed's ZeRO-3 works without it.",
     "MAX_TUNING_DURATION_MS": _TUNED,
     "MEMORY_OPT_CONFIG": "Use `ORTMODULE_MEMORY_OPT_LEVEL`.",
     "ONNX_OPSET_VERSION": "Graphs are always in opset 23. `onnx.version_converter` can convert a saved one.",

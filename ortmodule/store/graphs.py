@@ -66,6 +66,11 @@ def name_for(graph: ir.Graph, boundary: Boundary, circumstances: str | None) -> 
     return f"{cache.key(circumstances, serialization.digest_of(graph), boundary)}.graph"
 
 
+def likeness_of(graph: ir.Graph, boundary: Boundary) -> str:
+    """Equal for two blocks that do the same on weights of other names."""
+    return cache.key(serialization.digest_of(graph, names_inputs=False), boundary)
+
+
 def obtain(name: str, make: Callable[[], Compiled]) -> tuple[Compiled, bool]:
     """Also says whether it was found."""
     if found := load(name):

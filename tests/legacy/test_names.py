@@ -82,7 +82,7 @@ def test_every_module_imports_and_the_main_names_are_ours():
     ("use", "advice"),
     [
         (lambda: find(f"{O}._custom_gradient_registry.register_gradient")("", "Op"), "register_autograd"),
-        (lambda: find(f"{T}.utils.hooks.configure_ort_compatible_zero_stage3")(), "fully_shard"),
+        (lambda: find(f"{T}.utils.hooks.ZeROOffloadSubscriber")(), "ZeRO-3 without it"),
         (lambda: find(f"{T}.optim.LinearWarmupLRScheduler")(10), "lr_scheduler"),
         (lambda: find(f"{T}.api.CheckpointState").load_checkpoint("x"), "ortmodule.ORTModule"),
         (lambda: find(f"{T}.onnxblock.Block").__mro_entries__(()), "ortmodule.ORTModule"),

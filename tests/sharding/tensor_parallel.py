@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from llama_plans import column_and_row_plan, sequence_plan
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
@@ -19,11 +20,9 @@ from torch.distributed.tensor.parallel import (
 )
 from training import (
     assert_like_eager,
-    column_and_row_plan,
     language_loss,
     llama,
     mesh_of_all,
-    sequence_plan,
 )
 
 from ortmodule import ORTModule
@@ -68,9 +67,18 @@ def columns_and_rows():
         assert len(report.graphs) == 1 and not report.graph_breaks, report
 
 
+def one_layer_with_another_plan():
+    """Its neighbours are copies of the first one's trace."""
+    plan = {name.replace("*", str(n)): style for name, style in column_and_row_plan().items() for n in range(4)}
+    plan |= {f"model.layers.2.mlp.{name}_proj": ColwiseParallel(output_layouts=Replicate()) for name in ("gate", "up")}
+    plan["model.layers.2.mlp.down_proj"] = RowwiseParallel(input_layouts=Replicate())
+    (collectives,) = assert_like_eager(lambda: llama(4), by(plan), language_loss()).collectives
+    assert collectives["forward"].count("all_gather_into_tensor") == 2
+
+
 def sequence_and_loss():
     with loss_parallel():
-        make = functools.partial(llama, attention_bias=True, mlp_bias=True, pad_token_id=3)
+        make = functools.partial(llama, 3, attention_bias=True, mlp_bias=True, pad_token_id=3)
         report = assert_like_eager(make, by(sequence_plan()), language_loss((8, 12, 6)))
     assert not report.graph_breaks, report
 

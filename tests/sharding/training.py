@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 from ortmodule import ORTModule, explain
@@ -25,37 +25,9 @@ def llama(layers=2, **options):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, use_cache=False, **sizes | options)
+    sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
+    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes | options)
     return LlamaForCausalLM(config)
-
-
-def column_and_row_plan():
-    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    layer = dict.fromkeys(columns, parallel.ColwiseParallel())
-    layer |= dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), parallel.RowwiseParallel())
-    return {f"model.layers.*.{name}": style for name, style in layer.items()}
-
-
-def sequence_plan():
-    """The residual stream is a DTensor, and the logits stay sharded for `loss_parallel`."""
-    along = dict(output_layouts=Shard(1), use_local_output=False)
-    layer = {
-        "input_layernorm": parallel.SequenceParallel(),
-        "self_attn": parallel.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Shard(1)}, desired_input_kwarg_layouts={"hidden_states": Replicate()}
-        ),
-        "self_attn.o_proj": parallel.RowwiseParallel(**along),
-        "post_attention_layernorm": parallel.SequenceParallel(),
-        "mlp": parallel.PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
-        "mlp.down_proj": parallel.RowwiseParallel(**along),
-    }
-    return column_and_row_plan() | {
-        "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate(), **along),
-        **{f"model.layers.*.{name}": style for name, style in layer.items()},
-        "model.norm": parallel.SequenceParallel(),
-        "lm_head": parallel.ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
-    }
 
 
 def language_loss(lengths=(8, 8, 8), seed=0):
@@ -69,7 +41,7 @@ def language_loss(lengths=(8, 8, 8), seed=0):
 
 
 def whole(x):
-    return x.detach().full_tensor() if isinstance(x, DTensor) else x.detach().clone()
+    return (x.detach().full_tensor() if isinstance(x, DTensor) else x.detach()).clone()
 
 
 @contextlib.contextmanager
@@ -85,7 +57,7 @@ def collectives():
             found.append(f"{event.name()} {shapes} {event.dtypes()[:1]}")
 
 
-def fit(net, loss_of, steps=3):
+def fit(net, loss_of, steps=3, clips=False):
     optimizer, losses = torch.optim.SGD(net.parameters(), 0.1, foreach=False), []
     torch.manual_seed(1)
     for step in range(steps):
@@ -93,17 +65,21 @@ def fit(net, loss_of, steps=3):
         with collectives() if step == steps - 1 else contextlib.nullcontext() as calls:
             (loss := loss_of(net, step)).backward()
         gradients = {name: whole(x.grad) for name, x in net.named_parameters() if x.grad is not None}
+        if clips:  # the norm of sharded gradients takes collectives too
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         optimizer.step()
         losses.append(whole(loss))
     return Run(losses, gradients, {name: whole(x) for name, x in net.state_dict().items()}, calls)
 
 
-def assert_like_eager(make, shard, loss_of, wrap_first=False, same_calls=True, share=0.9, tolerance=1e-5, **settings):
+def assert_like_eager(
+    make, shard, loss_of, wrap_first=False, same_calls=True, share=0.9, clips=False, tolerances=None, **settings
+):
     """Gives the wrapper's report."""
-    expected = fit(shard(make()), loss_of)
+    expected = fit(shard(make()), loss_of, clips=clips)
     net = shard(ORTModule(make(), **settings)) if wrap_first else ORTModule(shard(make()), **settings)
-    actual, report = fit(net, loss_of), explain(net)
-    torch.testing.assert_close(actual[:3], expected[:3], rtol=10 * tolerance, atol=tolerance)
+    actual, report = fit(net, loss_of, clips=clips), explain(net)
+    torch.testing.assert_close(actual[:3], expected[:3], **tolerances or dict(rtol=1e-4, atol=1e-5))
     if same_calls:
         changes = list(difflib.unified_diff(expected.collectives, actual.collectives, n=2, lineterm=""))
         assert not changes, "\n".join(changes)

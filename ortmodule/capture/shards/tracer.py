@@ -13,11 +13,11 @@ from ortmodule.capture.aliases import Alias, View
 from ortmodule.capture.recorder import Recorder
 from ortmodule.capture.shards.gradients import Axes, Gradients, with_share_of_gradient
 from ortmodule.capture.shards.whole import WHOLE
-from ortmodule.capture.symbols import fake_like
 from ortmodule.capture.tracer import Tracer
 from ortmodule.operators.table import aten
 from ortmodule.private import dtensor, internals
 from ortmodule.private.dtensor import DTensor, Partial, local_of, spec_of, whole_for_partial
+from ortmodule.private.fakes import fake_like
 
 
 class ShardTracer(Tracer):

@@ -50,10 +50,10 @@ def differentiate(graph: ir.Graph, _: Settings) -> None:
                 if x is not None and dx is not None and facts(x).requires_grad:
                     gradients.add(x, dx)
 
-    for index, value in enumerate(graph.inputs):
+    for index, value in reversed(list(enumerate(graph.inputs))):  # so that one node's gradients leave in order
         if (total := gradients.total(value, named=False)) is not None:
             with g.right_after(total):
-                graph.outputs.append(dx := g.Identity(total, like=value))
+                graph.outputs.insert(len(results), dx := g.Identity(total, like=value))
             dx.name, facts(dx).gradient_of, facts(dx).sparse = f"{value.name}_grad", index, facts(total).sparse
 
 

@@ -87,7 +87,8 @@ def split_backward(graph: ir.Graph) -> list[Stage]:
             if finished[stage] >= budget and node in cuttable:
                 closed[outputs] = current.pop(outputs)
     gradients_by_input = {of: dx for dx in graph.outputs if (of := facts(dx).gradient_of) is not None}
-    for index, dx in gradients_by_input.items():
+    position = {value: number for number, node in enumerate(backward) for value in node.outputs}
+    for index, dx in sorted(gradients_by_input.items(), key=lambda item: position[item[1]]):
         home[dx].inputs[index] = name_of(dx)
 
     waits = {stage: [*(to for source, to in crossing if source is stage), *later.get(stage, [])] for stage in stages}

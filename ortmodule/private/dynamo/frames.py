@@ -25,6 +25,7 @@ from torch.nn.modules import module as nn_module
 
 from ortmodule.fallback import Cause, is_ours
 from ortmodule.private.audit import Audit, under_a_mode
+from ortmodule.private.dtensor import is_masked
 from ortmodule.private.dynamo import interrupts, packed, rewinding
 from ortmodule.private.dynamo.conversion import GLOBAL_HOOKS, Converter, Outcome, WholeConverter, compiling
 from ortmodule.private.dynamo.corrections import QUANTIZATION
@@ -34,6 +35,7 @@ from ortmodule.private.names import optional, private
 from ortmodule.settings.outputs import check_names, keep_only, mark_results
 
 MAX_COMPILATIONS = 64  # of one function, for one wrapper
+MAX_BLOCKS = 512  # modules, each of which may have one more
 
 set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame")
 is_skipped = private("torch._dynamo.trace_rules.check")
@@ -216,6 +218,7 @@ class _Callback:
         self._eager: dict[int, _Uncompiled] = {}  # by the id of the code
         self.call = _Call(self._eager)
         self._compilations: collections.Counter[int] = collections.Counter()  # by the id of the code
+        self._blocks: dict[int, set[int]] = collections.defaultdict(set)  # the modules that they were for
         self._filter = CatchErrorsWrapper(self._compile, Hooks())
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
@@ -238,6 +241,8 @@ class _Callback:
         # An autograd.Function that ended the graph is part of that break.
         if issubclass(type(first), FunctionCtx | torch.optim.Optimizer) or code.co_filename.startswith(_AFTER_FORWARD):
             return Verdict(Strategy(SKIP, SKIP), apply_to_code=False)
+        if any(map(is_masked, frame.f_locals.values())):  # Dynamo would apply the real mask to a fake tensor
+            return Verdict(apply_to_code=False)
         with compiling(), self.call.audit.paused():
             if not _is_a_layer_of_torch(code):
                 verdict = self._filter(frame, cache_entry, frame_state)
@@ -258,13 +263,22 @@ class _Callback:
         for cause in outcome.breaks:
             self.client.note_graph_break(cause)
         if outcome.verdict is not None:
-            self._compilations[id(code)] += 1
+            self._compilations[id(code)] += not self._is_for_another_block(frame)
             self.call.compiled.append(code)
             return outcome.verdict
         known = self._eager[id(code)] = _Uncompiled(code, outcome.failure, outcome.is_fallback, outcome.with_callees)
         if outcome.failure:
             self.call.unsettled.append(code)
         return known.verdict
+
+    def _is_for_another_block(self, frame: Any) -> bool:
+        """Each of a deep model's layers may read its own number, which is no sign of a function that keeps changing."""
+        code = frame.f_code
+        first, seen = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None, self._blocks[id(code)]
+        if not issubclass(type(first), nn_module.Module) or id(first) in seen or len(seen) > MAX_BLOCKS:
+            return False
+        seen.add(id(first))
+        return len(seen) > 1
 
     def forget_failures(self) -> None:
         self.converter.trail.stack = ()

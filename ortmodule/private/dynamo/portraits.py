@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ortmodule.private.dtensor import is_group, plain_form_of
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _IMMUTABLE_CLASS = 1 << 8  # among a type's flags
@@ -79,6 +81,8 @@ class Portraits:
                 return x.__name__
             case torch.Tensor():
                 raise Unportable("a tensor is known by its identity")
+            case _ if is_group(x):
+                raise Unportable("a mesh or a process group is another on each rank")
             case torch.nn.Module() | logging.Logger():
                 return self.of(type(x))
         wrapped = [each for name in _WRAPPED if _is_code(x) and (each := getattr(x, name, None))]
@@ -98,7 +102,7 @@ def defaults_of(function: types.FunctionType) -> list[Any]:
 
 
 def is_value(x: Any) -> bool:
-    return type(x) in _PLAIN or isinstance(x, tuple | list | set | frozenset)
+    return type(x) in _PLAIN or isinstance(x, tuple | list | set | frozenset) or bool(plain_form_of(x))
 
 
 def _is_code(x: Any) -> bool:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from ortmodule.fallback import is_users
@@ -21,7 +22,7 @@ from ortmodule.private.dynamo.handlers import is_handled
 from ortmodule.private.dynamo.portraits import is_value
 from ortmodule.private.dynamo.states import Call, Unlike, example_of, kind_of, mutated_objects, other_traces
 from ortmodule.private.dynamo.witnesses import Scope, Source, fields_of, witness_of
-from ortmodule.private.fakes import HigherOrderOperator
+from ortmodule.private.fakes import HigherOrderOperator, fake_like
 from ortmodule.private.names import private
 from ortmodule.private.saved_tensors import StandIn, saved_by, storage_of
 
@@ -33,6 +34,7 @@ wrap_node = private("torch._dynamo.variables.builder.wrap_fx_proxy", _FEATURE)
 _CHILD = re.compile(r"(\._modules\['\w+'|\[\d+)\]$")
 _MOST_TRIES = 6  # earlier calls that one is compared with, since kinds of layer may take turns
 _MADE_WHEN_READ = (types.MappingProxyType, types.MethodType)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _numbers = itertools.count()
 
 
@@ -85,7 +87,8 @@ class _Template:
         self._result, self._state = Call(tx.output, [result], {}, is_result=True), after.state
         self._made = {node: example_of(node) for node in self._result.nodes if node in inside}
         tensors = [x for x in self._made.values() if isinstance(x, Tensor)]
-        self._kinds = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+        with tx.fake_mode:  # as they are now, since the caller may go on to change them in place
+            self._examples = [(fake_like(x), x.requires_grad) for x in tensors]
         self._functions, given = [x.grad_fn for x in tensors], [example_of(node) for node in self._read]
         others = [x for node, x in zip(self._read, given) if node not in self._call.nodes]
         storages = {storage_of(x) for x in given if isinstance(x, Tensor)}
@@ -104,7 +107,7 @@ class _Template:
 
     def _is_own_number(self, node: fx.Node) -> bool:
         """One of the module's that has become symbolic. No guard on the module says what the trace made of it."""
-        return not isinstance(example_of(node), Tensor) and _source_under(node, self._root) is not None
+        return isinstance(example_of(node), _NUMBERS) and _source_under(node, self._root) is not None
 
     @functools.cached_property
     def _guards(self) -> list[tuple[Any, Any]]:
@@ -187,7 +190,7 @@ class _Template:
             copy.meta["stack_trace"] = node.meta.get("stack_trace", "").replace(self._line, line)
         with tx.fake_mode, internals.without_saved_tensor_hooks():
             given = [example_of(copies.get(node, node)) for node in self._read]
-            examples = StandIn.apply(self._kinds, saved, *given) if self._made else ()
+            examples = StandIn.apply(self._examples, saved, *given) if self._made else ()
         made = {}
         for node, example in zip(self._made, examples):
             del copies[node].meta["example_value"]

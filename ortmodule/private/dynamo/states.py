@@ -56,7 +56,7 @@ def example_of(node: fx.Node) -> Any:
 
 def kind_of(x: Any) -> Any:
     if not isinstance(x, Tensor):
-        return str(x)
+        return str(getattr(x, "real_obj", x))  # of a mesh
     if type(x) is DTensor:
         layout = kind_of(local_of(x))[4:], str(x.shape), spec_of(x).placements, spec_of(x).mesh
         return x.dtype, x.device, x.requires_grad, x.is_leaf, *layout

@@ -21,6 +21,7 @@ import torch
 from torch import nn
 
 from ortmodule.fallback import is_users
+from ortmodule.private.dtensor import DTensor, spec_of
 from ortmodule.private.dynamo import pickling
 from ortmodule.private.dynamo.corrections import corrects, notes_of
 from ortmodule.private.dynamo.lazy_flags import none_or
@@ -89,7 +90,8 @@ def key_of(frame: Any) -> Any:
     modules: list[Any] = [x for x in owners if issubclass(type(x), nn.Module) and "_modules" in vars(x)]
     weights = [x for module in modules for x in nn.Module.parameters(module) if not nn.parameter.is_lazy(x)]
     shapes = [type(x).__name__ for x in modules], [(x.dtype, x.shape, x.requires_grad) for x in weights]
-    return Portraits(()).of(frame.f_code), shapes, process_state(), count_function_modes()
+    places = {str(spec_of(x).mesh.get_coordinate()) for x in weights if type(x) is DTensor}  # so ranks trace at once
+    return Portraits(()).of(frame.f_code), shapes, sorted(places), process_state(), count_function_modes()
 
 
 class _Evidence(NamedTuple):

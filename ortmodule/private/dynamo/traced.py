@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from ortmodule.fallback import is_users
 from ortmodule.private import internals
+from ortmodule.private.dtensor import DTensor
 from ortmodule.private.dynamo import pickling
 from ortmodule.private.dynamo.portraits import Unportable
 from ortmodule.private.work import elements
@@ -65,6 +66,8 @@ def _describe(module: Any) -> tuple[list[str], bytes, dict[str, Any]]:
     if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
         raise Unportable("the graph holds an object")
     nodes = list(module.graph.nodes)
+    if any(type(node.meta.get("example_value")) is DTensor for node in nodes):
+        raise Unportable("the graph is one rank's part, and no guard tells the rank")
     for target in {node.target for node in nodes if not isinstance(node.target, str)}:
         if not _TORCHS_OWN.match(pickling.path_of(target) or ""):
             raise Unportable(f"the graph calls {target}, which Dynamo has not looked into")

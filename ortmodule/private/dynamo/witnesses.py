@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ortmodule.private.dtensor import is_group
 from ortmodule.private.dynamo.portraits import Unportable
 from ortmodule.private.names import private
 
@@ -45,6 +46,12 @@ def _tensor_kind(x: Tensor, sizes: Any, strides: Any) -> TensorKind:
     return TensorKind(type(x), x.dtype, x.device, x.requires_grad, *layout, _dispatch_keys(x).raw_repr())
 
 
+def _group(x: Any) -> Any:
+    if not is_group(x):
+        raise Unportable(f"nothing is known of the guard on a {type(x).__name__}")
+    return x
+
+
 def _each(kinds: str, question: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(kinds.split(), question)
 
@@ -53,6 +60,8 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
     **_each("TYPE_MATCH FAKE_TENSOR_MATCH NO_TANGENT_MATCH", lambda x, **_: type(x)),
     "TENSOR_MATCH": _tensor_kind,
     "none_or": lambda x, value: x is None or (type(x), x) == (type(value), value),
+    "DTENSOR_SPEC_MATCH": lambda spec: (str(spec), repr(spec.placements), spec.mesh),
+    "OPAQUE_OBJ_GUARD_FN_MATCH": _group,
     "HASATTR": lambda x, attr: hasattr(x, attr),
     "NOT_PRESENT_IN_GENERIC_DICT": lambda x, attr: attr in vars(x),
     "DUPLICATE_INPUT": lambda x, source_b: x is source_b,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ortmodule.fallback import Cause, ORTModuleONNXModelException, Uncapturable, is_users
 
 _APART = "move it out of the model, or into a small function of its own"
-_SHARDING = {"_fully_shard": "FSDP", "FSDPState": "FSDP", "DeepSpeedZeRo": "DeepSpeed"}
+_SHARDING = {"_fully_shard": "FSDP", "FSDPState": "FSDP", "ZeRO-3": "ZeRO-3"}
 
 # The first pattern that is found in Dynamo's message, or in one of ours, applies. No reason keeps the message's own.
 _KINDS = [
