@@ -23,7 +23,7 @@ def build_kernels(dtype: torch.dtype = torch.bfloat16) -> None:
             *(cpp_source(f"{name}.cpp", dtype) for name in ("interleave", "max_pool", "norms", "resample", "unfold")),
             cpp_source("direct.cpp", torch.float32),
             depthwise.source(dtype, 3, 1),
-            generated.render(blocks.gradient_group(dtype, None, Options(cap=1.0), dtype, True)).text,
+            generated.render(blocks.gradient_group(dtype, None, Options(cap=1.0), dtype, True, True)).text,
             multi_tensor.source("scale", (dtype, torch.float32)),
             rows.SOURCE,
         ]

@@ -46,7 +46,7 @@ def _in_the_interpreter() -> Iterator[collections.Counter[str]]:
         with (
             mock.patch.object(JITFunction, "run", run),
             mock.patch.object(gpu, "_load", load),
-            mock.patch.object(cross_entropy, "back_end", lambda _: loss_on_gpu),
+            mock.patch.object(cross_entropy.dispatch, "back_end", lambda _: loss_on_gpu),
         ):
             yield launches
 

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from .. import buffers
-from . import head_start, products
+from . import dispatch, head_start, portable, products
 from .definition import Operands, Options, reference
-from .dispatch import back_end
 from .head_start import HeadStart
 from .problem import Problem
 
@@ -54,10 +53,11 @@ def forward(
     problem = Problem(operands, options, _rows_to_use(operands, options, needed) if rows is None else rows)
     if options.has_logits and problem.is_whole:  # no block has to be made, and whole rows are read faster
         problem.step = problem.classes
-    if wanted and problem.rows.is_cpu and len(problem.rows) and not options.has_logits:
+    back_end = dispatch.back_end(problem)
+    if wanted and back_end is portable and problem.rows.is_cpu and len(problem.rows) and not options.has_logits:
         loss, statistics, start = head_start.forward(problem, wanted)
     else:
-        (loss, statistics), start = back_end(problem).forward(problem), HeadStart()
+        (loss, statistics), start = back_end.forward(problem), HeadStart()
     return loss, problem.rows, statistics, start
 
 
@@ -93,7 +93,8 @@ def logits_gradient(
 ) -> Tensor:
     """The gradient of the scaled and capped logits, whole."""
     problem = Problem(operands, options, rows, step=len(operands.weight))
-    found = [dz for _, dz, _ in back_end(problem).gradients(problem, dloss, statistics, dtype, False, False)]
+    blocks = dispatch.back_end(problem).gradients(problem, dloss, statistics, dtype, False, False)
+    found = [dz for _, dz, _ in blocks]
     return problem.spread(found[0] if found else rows.new_empty((0, problem.classes), dtype=dtype))
 
 

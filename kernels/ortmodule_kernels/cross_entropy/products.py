@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..matmul import matmul
-from .dispatch import back_end
+from . import dispatch
 from .problem import Problem
 
 
@@ -34,7 +34,7 @@ def gradients(
     if not len(problem.rows):
         return Gradients(x[:0] if wanted[0] else None, None if dweight is None else dweight.zero_(), dbias)
     sum_dtype = x.dtype if problem.step >= problem.classes and not x.is_cpu else torch.float32
-    blocks = back_end(problem).gradients(problem, dloss, statistics, x.dtype, True, dbias is not None)
+    blocks = dispatch.back_end(problem).gradients(problem, dloss, statistics, x.dtype, True, dbias is not None)
     for classes, dz, column_sums in blocks:
         if wanted[0]:
             dx = matmul(dz, weight[classes], dx, dtype=x.dtype, out_dtype=sum_dtype, out=dx)

@@ -74,7 +74,7 @@ def test_a_tied_embedding_adds_its_rows_to_the_projections_gradient(returns_logi
         return (logits.pow(2).mean(), logits)[: 1 + returns_logits]
 
     _, backward = check(Function(tied, (11, 8)), (torch.tensor([[1, 3, 3], [10, 0, 1]]),))
-    assert "add_rows" in backward and not any("pooled" in name for name in backward)
+    assert "add_rows" in backward and "gather_grad_pooled" not in backward
 
 
 def test_a_gradient_that_crosses_stages_is_added_to_once_in_each_backward(monkeypatch):

@@ -49,7 +49,7 @@ def expected(given, options):
 
 @pytest.fixture
 def on_triton(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "back_end", lambda problem: gpu)
+    monkeypatch.setattr(dispatch, "back_end", lambda problem: gpu)
     monkeypatch.setattr(cross_entropy.problem, "CPU_BLOCK_ELEMENTS", 1)
     monkeypatch.setattr(cross_entropy.problem, "LEAST_CLASSES", 41)
     monkeypatch.setattr(gpu, "_COLUMNS", 32)
@@ -97,7 +97,7 @@ def test_the_trial_passes_right_kernels_and_rejects_wrong_ones(tmp_path, monkeyp
     [target if target.name == "sm_90" else pytest.param(target, marks=pytest.mark.sweep) for target in TARGETS],
 )
 def test_triton_compiles(target, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "back_end", lambda problem: gpu)
+    monkeypatch.setattr(dispatch, "back_end", lambda problem: gpu)
     with compiling_for(target) as compiled:
         run(operands(EVERYTHING, True, dtype=torch.bfloat16), EVERYTHING)
     assert {kernel.name for kernel in compiled} == {"loss_statistics", "loss_gradient", "loss_total"}
