@@ -85,7 +85,7 @@ def on_two_dimensions():
     row = mesh["data"].get_local_rank()
     with loss_parallel():
         report = assert_like_eager(lambda: llama(3), shard, language_loss((8, 10 + 2 * row, 6), seed=row))
-    assert len(report.graphs) <= 4, report
+    assert len(report.graphs) <= 7, report  # three take a DTensor, whose length is symbolic once it has changed
 
 
 def pipeline():
