@@ -53,6 +53,7 @@ def _scaled_dot_product_attention(
     rate, is_causal, scale, enable_gqa = options
     if out.dtype not in FLOATS or isinstance(rate, ir.Value) or rate >= 1 or 0 in (*shape_of(q), *shape_of(k)):
         return None
+    v = g.reshape(v, (*shape_of(v)[:-2], shape_of(k)[-2], shape_of(v)[-1]))  # the two lengths may have two symbols
     if enable_gqa:
         if not all(rank_of(x) > 2 and isinstance(shape_of(x)[-3], int) for x in (q, k, v)):
             return None

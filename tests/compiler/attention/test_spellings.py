@@ -378,6 +378,19 @@ def test_every_size_may_be_symbolic():
     assert ortmodule.explain(net).rewrites.count("attention") == 4
 
 
+def test_keys_and_values_from_two_arguments():
+    class Cross(nn.Module):
+        def forward(self, q, k, v):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    net = ortmodule.ORTModule(Cross())
+    for length in 6, 3:
+        inputs = [torch.randn(2, rows, 8, requires_grad=True) for rows in (4, length, length)]
+        results = net(*inputs), net.module(*inputs)
+        torch.testing.assert_close(*([y, *torch.autograd.grad(probe_loss(y), inputs)] for y in results))
+    assert ortmodule.explain(net).rewrites.count("attention") == 1
+
+
 def test_second_derivatives(wrap):
     def run(net):
         gradients = torch.autograd.grad(probe_loss(net(*batch(5))), (net.qkv, net.bias), create_graph=True)
