@@ -65,8 +65,9 @@ def _cross_entropy(
     normalizer = total(shifted.exp().sum(1, keepdim=True)).log()
     classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.dim() - 2))
     is_label = classes == labels - dtensor.offset_of(spec_of(logits))[1]
-    picked = total(torch.where(is_label, shifted, 0).sum(1, keepdim=True).to(dtype))
-    losses = torch.where(labels != ignored, normalizer - picked, 0).squeeze(1)
+    # A rank in eager adds log-probabilities to this sum, so the normalizer is in it. Its gradient is taken outside.
+    picked = total(torch.where(is_label, shifted - normalizer.detach(), 0).sum(1, keepdim=True).to(dtype))
+    losses = torch.where(labels != ignored, (normalizer - normalizer.detach()) - picked, 0).squeeze(1)
     if reduction in (_MEAN, _SUM):
         losses = losses.sum() / (labels != ignored).sum() if reduction == _MEAN else losses.sum()
     losses = losses.to(dtype)
