@@ -49,6 +49,11 @@ def pixels(x, gain, weight, bias):
     return y.mean((2, 3)), y.sum((0, 2, 3)), F.conv2d(x.transpose(1, 2), weight, bias).movedim(1, -1).tanh()
 
 
+def shifted_windows(x):
+    windows = x.roll((-1, -1), (1, 2)).view(2, 2, 2, 3, 2, 8).transpose(2, 3).reshape(12, 4, 8).tanh()
+    return windows.view(2, 2, 3, 2, 2, 8).transpose(2, 3).reshape(x.shape).roll((1, 1), (1, 2)).sin()
+
+
 def halved_convolution(x, weight):
     with torch.autocast("cpu", torch.bfloat16):
         return F.conv2d((x * 2).round(), weight).float()
@@ -71,6 +76,7 @@ PROGRAMS = {
     "softmax.toml": [LAYERS["softmax"], LAYERS["log softmax"]],
     "reshapes.toml": [(flattened_linear, X, (38, 38), ROW)],
     "rotary.toml": [(rotary, HEADS, (5, 8), (5, 8))],
+    "shifts.toml": [(shifted_windows, (2, 4, 6, 8))],
     "sums.toml": [(sums, X, ROW)],
 }
 TOLERANCES = {"convolutions.toml": {"rtol": 2**-7, "atol": 1e-5}}  # its rules leave out one rounding to bfloat16
