@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 
+_PLAIN = (OrderedDict, defaultdict)  # whose attributes Dynamo cannot ask for on torch 2.11
+
+
 def output_names(value: Any) -> tuple[str, ...]:
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     names = list(names) if isinstance(names, Iterable) else []
@@ -57,7 +60,8 @@ def _with_members(result: Any, members: dict[Any, Any]) -> Any:
     """A constructor that is the user's may compute, or take other arguments. Dynamo traces the others best."""
     kind = type(result)
     if _fields_of(result) is not None:
-        if isinstance(result, Mapping) or not hasattr(kind, "__post_init__"):  # a ModelOutput finds its keys there
+        # A ModelOutput finds its keys in `__post_init__`.
+        if isinstance(result, tuple | Mapping) or not hasattr(kind, "__post_init__"):
             return kind(**members)
         twin = copy.copy(result)
         for name, value in members.items():
@@ -74,7 +78,7 @@ def _fields_of(result: Any) -> Sequence[str] | None:
     """Of a named tuple or a dataclass."""
     if isinstance(result, tuple):
         return getattr(result, "_fields", None)
-    if hasattr(type(result), "__dataclass_fields__"):
+    if type(result) not in _PLAIN and hasattr(type(result), "__dataclass_fields__"):
         return [field.name for field in dataclasses.fields(result) if field.init]
     return None
 

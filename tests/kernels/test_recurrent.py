@@ -131,6 +131,7 @@ class Packs(nn.Module):
         return rnn.pad_packed_sequence(states)[0], last
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo cannot trace pad_packed_sequence")
 def test_packed_sequences_run_between_graphs(wrap, kernels):
     def run(net):
         for lengths in ([6, 4, 2], [1, 3, 5], [6, 6, 6]):
