@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 _PLAIN = (OrderedDict, defaultdict)  # whose attributes Dynamo cannot ask for on torch 2.11
 
 
