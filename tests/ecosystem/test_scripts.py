@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
@@ -27,10 +29,12 @@ def test_doctor():
     assert "eager_rng=True" in report and "match eager" in report
 
 
+@pytest.mark.sweep
 def test_plain_loop():
     assert_learns(run(ROOT / "examples/plain_loop.py").stdout)
 
 
+@pytest.mark.sweep
 def test_trainer_with_lora(tmp_path):
     assert_learns(run(ROOT / "examples/trainer_lora.py", tmp_path).stdout, r"'loss': '?([\d.]+)")
     assert (tmp_path / "adapter_model.safetensors").exists()
@@ -40,6 +44,7 @@ def test_torchrun_example():
     assert_learns(run(*TORCHRUN, ROOT / "examples/distributed.py").stdout)
 
 
+@pytest.mark.sweep
 def test_ddp_and_fsdp_agree_with_eager_from_one_cold_cache(tmp_path):
     done = run(*TORCHRUN, Path(__file__).with_name("two_ranks.py"), ORTMODULE_CACHE_DIR=str(tmp_path / "cache"))
     assert done.stdout.count("agrees with eager") == 2

@@ -64,9 +64,9 @@ def test_train_evaluate_save_and_resume(tmp_path):
 @pytest.mark.parametrize(
     ("prepare", "options", "tolerance"),
     [
-        (lambda model: model, {"bf16": True}, 5e-3),
+        pytest.param(lambda model: model, {"bf16": True}, 5e-3, marks=pytest.mark.sweep),
         (lambda model: model, {"gradient_checkpointing": True}, 1e-5),
-        (with_lora, {"gradient_checkpointing": True}, 1e-5),
+        pytest.param(with_lora, {"gradient_checkpointing": True}, 1e-5, marks=pytest.mark.sweep),
     ],
     ids=["bf16", "checkpointing", "lora with checkpointing"],
 )
@@ -78,7 +78,7 @@ def test_trainer_options(tmp_path, prepare, options, tolerance):
     assert_trained_alike(net, model, tolerance)
 
 
-@pytest.mark.parametrize("wrap_first", [True, False])
+@pytest.mark.parametrize("wrap_first", [pytest.param(True, marks=pytest.mark.sweep), False])
 def test_lora_trains_switches_off_saves_and_merges(tmp_path, wrap_first):
     model = with_lora(language_model())
     net = with_lora(ORTModule(language_model())) if wrap_first else ORTModule(with_lora(language_model()))

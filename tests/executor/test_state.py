@@ -131,6 +131,7 @@ def test_nothing_piles_up_over_many_steps():
     assert -objects_after(10) + objects_after(1000) < 100
 
 
+@pytest.mark.sweep
 def test_programs_do_not_depend_on_the_hash_seed():
     script = """if True:
         import torch, ortmodule

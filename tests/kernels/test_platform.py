@@ -70,6 +70,7 @@ def test_without_a_working_compiler_a_step_is_eagers(compiler):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="takes away what Linux has")
+@pytest.mark.sweep
 def test_a_step_runs_without_what_windows_lacks():
     run("""
         import copy, mmap, os, signal, sys, types, warnings

@@ -135,6 +135,7 @@ def test_the_probe_fails_for_a_compiler_that_builds_only_simple_code(monkeypatch
         probe.build_kernels()
 
 
+@pytest.mark.sweep
 def test_kernels_build_without_the_builtins_of_gcc_9_and_11(monkeypatch):
     older = ["-U__GNUC__", "-D__GNUC__=8", "-D__builtin_convertvector=absent", "-D__builtin_bit_cast=absent"]
     if "clang" in subprocess.check_output([*toolchain.compiler(), "--version"], text=True):

@@ -49,6 +49,7 @@ def test_a_proof_fails_without_its_correction(monkeypatch, name):
     assert health._disproof(list(CORRECTIONS), name)
 
 
+@pytest.mark.sweep
 def test_a_proof_that_passed_is_not_run_again(new_torch, monkeypatch):
     assert not health.health().failures
     monkeypatch.setattr(proofs, "closures", lambda captured: False)

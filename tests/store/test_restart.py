@@ -146,6 +146,7 @@ def test_a_loaded_graph_can_still_run_in_eager_and_lays_gradients_out_as_eager_d
     assert explain(wrappers[0]).compilations[0].origin == "loaded"
 
 
+@pytest.mark.sweep
 def test_ranks_that_start_together_compile_once(tmp_path):
     script = f"""if True:
         import torch, ortmodule

@@ -10,6 +10,7 @@ from parity import assert_parity, heavy_nodes, randn, train_step
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
 @pytest.mark.parametrize(("backend", "version"), [("x86", 1), ("qnnpack", 1), ("x86", 0)])
+@pytest.mark.sweep
 def test_fake_quantised_layers_run_in_graphs(wrap, backend, version):
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)
     model = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub())

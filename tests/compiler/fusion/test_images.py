@@ -195,6 +195,7 @@ RESAMPLING = [
 ]
 
 
+@pytest.mark.sweep
 def test_resampling_of_every_kind():
     model = Function(lambda x, w: [resample(x * w) for resample in RESAMPLING], (C, 1, 1))
     batches = images(2, C, 6, 7), images(3, C, 9, 5, channels_last=False), images(0, C, 6, 7)
