@@ -77,11 +77,16 @@ def wrap(name, model):
     return ORTModule(model, **SETTINGS[name])
 
 
+@contextlib.contextmanager
 def aten_products():
     """No setting does this, since our product runs only where it has beaten ATen's."""
-    from ortmodule_kernels.matmul import product
+    from ortmodule_kernels import matmul
 
-    return mock.patch.object(product, "select", lambda *arguments: product.reference)
+    with (
+        mock.patch.object(matmul.product, "select", lambda *arguments: matmul.product.reference),
+        mock.patch.object(matmul, "_problem", matmul.Problem),  # the shared ones remember the other rivals' kernels
+    ):
+        yield
 
 
 class Rival:
