@@ -213,7 +213,7 @@ class _Renderer:
             yield "if ONE_BLOCK:"
             yield f"    total{position} += {terms}"
             yield "else:"
-            yield f"    so_far = tl.load({address}, (column < columns) & (place != program), 0.0)"
+            yield f"    so_far = tl.load({address}, column < tl.where(place == program, 0, columns), 0.0)"
             yield f"    tl.store({address}, so_far + tl.sum({terms}, 0, keep_dims=True), column < columns)"
 
     def define(self, index: int) -> str:

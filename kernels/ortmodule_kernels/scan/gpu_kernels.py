@@ -20,7 +20,7 @@ def scan(a, b, start, y, out, db, steps, columns, DESCENDS: tl.constexpr, BLOCK:
             tl.store(out + at, state, inside)
         else:
             total = term + state
-            before = tl.load(y + at + stride, inside & (t + 1 < steps))
+            before = tl.load(y + at + stride, own < tl.where(t + 1 < steps, columns, 0))
             tl.store(db + at, total, inside)
             tl.store(out + at, total * tl.where(t + 1 < steps, before, first), inside)
             state = total * gate
