@@ -47,7 +47,7 @@ class Interpreter(fx.Interpreter):
         self.hidden_writes: list[tuple[fx.Node, str]] = []
         self.marked: list[Tensor] = []  # as results of the module
         self._autocasts: list[Any] = []
-        self._repeats = Repeats(module.graph, tracer)
+        self._repeats = Repeats(module, tracer)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -58,7 +58,7 @@ class Interpreter(fx.Interpreter):
             raise
 
     def run_node(self, n: fx.Node) -> Any:
-        if n.op in ("placeholder", "output", "get_attr"):
+        if n.op in ("placeholder", "output"):
             return super().run_node(n)
         if n not in self._repeats.done:
             self._repeats.before(n, self.env)
@@ -67,6 +67,8 @@ class Interpreter(fx.Interpreter):
         return result
 
     def _run_alone(self, n: fx.Node) -> Any:
+        if n.op == "get_attr":
+            return super().run_node(n)
         place = self.recorder.g.facts.source = users_line_of(n)
         writes = self.tracer.hidden_writes
         try:
@@ -141,7 +143,7 @@ class Interpreter(fx.Interpreter):
     def checkpoint(self, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
         known = self.recorder.g.facts
         outer = known.recompute
-        known.recompute = outer or str(len(self.recorder.g.graph))
+        known.recompute = outer or next(self.recorder.regions)
         given = {
             alias: alias.root.version for alias in (self.tracer.alias_of(x) for x in args if isinstance(x, Tensor))
         }

@@ -1,5 +1,6 @@
 """Adds the nodes for one ATen call, and knows which values autograd would track."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ class Recorder:
         self.translations = translations
         self.differentiable: set[ir.Value] = set()
         self.called = ""  # the operator that the model called, if what is recorded is only a part of it
+        self.regions = map(str, itertools.count())  # the names of checkpoints
 
     def record(
         self, op: Any, arguments: list[Any], types: list[Type], written: Sequence[int] = (), **attributes: Any

@@ -1,5 +1,6 @@
 """A block of Dynamo's graph that is like an earlier one is not run on fake tensors: its ONNX nodes are copies."""
 
+import collections
 import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
+from graph_transformers.facts import facts
 from ortmodule.capture.symbols import SYMBOLIC, is_dense
 from ortmodule.capture.tracer import Tracer
 from ortmodule.graph.copying import copy_nodes
@@ -18,8 +20,9 @@ from ortmodule.private import internals
 from ortmodule.private.dtensor import is_group, local_of
 from ortmodule.private.dynamo.corrections import BLOCKS
 from ortmodule.private.dynamo.states import kind_of
+from ortmodule.private.dynamo.subgraphs import only_calls
 from ortmodule.private.dynamo.traced import users_line_of
-from ortmodule.private.fakes import HigherOrderOperator, count_transforms, fake_like
+from ortmodule.private.fakes import count_transforms, fake_like
 
 
 @dataclass
@@ -35,10 +38,10 @@ class _Recording:
 
 
 class Repeats:
-    def __init__(self, graph: fx.Graph, tracer: Tracer) -> None:
-        self._tracer, self._g = tracer, tracer.recorder.g
+    def __init__(self, module: fx.GraphModule, tracer: Tracer) -> None:
+        self._tracer, self._g, self._bodies = tracer, tracer.recorder.g, dict(module.named_children())
         self._blocks: dict[fx.Node, list[list[fx.Node]]] = {}  # by their first node, the outermost first
-        calls = [node for node in graph.nodes if node.op != "placeholder"]
+        calls = [node for node in module.graph.nodes if node.op != "placeholder"]
         for depth in range(1, max((len(node.meta.get(BLOCKS, ())) for node in calls), default=0) + 1):
             for numbers, nodes in itertools.groupby(calls, lambda node: node.meta.get(BLOCKS, ())[:depth]):  # noqa: B023
                 if len(numbers) == depth:
@@ -53,9 +56,7 @@ class Repeats:
             inside = set(block)
             read = list(dict.fromkeys(x for each in block for x in each.all_input_nodes if x not in inside))
             given = [env.get(x) for x in read]
-            is_plain = all(
-                each.op.startswith("call") and not isinstance(each.target, HigherOrderOperator) for each in block
-            )
+            is_plain = only_calls(block, self._bodies)
             if not is_plain or not all(isinstance(x, (Tensor, int, *SYMBOLIC)) or is_group(x) for x in given):
                 continue
             values = [self._tracer.read(x) for x in given if isinstance(x, Tensor)]
@@ -101,7 +102,11 @@ class Repeats:
 
     def _copy(self, recording: _Recording, block: list[fx.Node], given: list[Any], values: list[ir.Value]) -> None:
         tracer, copies = self._tracer, dict(zip(recording.values, values))
-        copy_nodes(self._g, recording.nodes, copies, keep_names=False)
+        made = copy_nodes(self._g, recording.nodes, copies, keep_names=False)
+        regions: dict[str, str] = collections.defaultdict(lambda: next(tracer.recorder.regions))
+        for node in made:
+            if (region := facts(node).recompute) not in ("", self._g.facts.recompute):  # the block's own checkpoint
+                facts(node).recompute = regions[region]
         differentiable = tracer.recorder.differentiable
         differentiable.update([copies[v] for node in recording.nodes for v in node.outputs if v in differentiable])
         tracer.work += recording.work

@@ -32,6 +32,7 @@ from ortmodule.graph.values import (
 )
 from ortmodule.operators.memory import owner_of
 from ortmodule.private import internals
+from ortmodule.private.garbage import without_collections
 from ortmodule_kernels import choice
 
 
@@ -71,7 +72,8 @@ class Plan:
         with self._lock:
             if cut not in self._ranges:
                 start = time.perf_counter()
-                self._ranges[cut] = made = self._compile(cut)
+                with without_collections():
+                    self._ranges[cut] = made = self._compile(cut)
                 self.programs.append(made.program)
                 self.seconds += time.perf_counter() - start
             return self._ranges[cut]

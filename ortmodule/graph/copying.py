@@ -19,7 +19,9 @@ def _copy_attribute(attribute: ir.Attr) -> ir.Attr:
     return ir.AttrGraph(attribute.name, extract(body.name or "body", list(body), body.inputs, body.outputs))
 
 
-def copy_nodes(g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.Value], keep_names: bool) -> None:
+def copy_nodes(
+    g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.Value], keep_names: bool
+) -> list[ir.Node]:
     """Add copies of `nodes`, which read `copies[v]` for each `v` that has one. Their outputs join `copies`."""
 
     def stand_in(value: ir.Value | None) -> ir.Value | None:
@@ -27,6 +29,7 @@ def copy_nodes(g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.V
             copies[value] = g.constant(value.const_value.numpy())
         return None if value is None else copies.get(value, value)
 
+    made = []
     for node in nodes:
         outputs = [copy_value(value, value.name if keep_names else None) for value in node.outputs]
         copy = ir.Node(
@@ -39,6 +42,8 @@ def copy_nodes(g: Builder, nodes: Iterable[ir.Node], copies: dict[ir.Value, ir.V
         )
         g.place(copy)
         copies.update(zip(node.outputs, outputs))
+        made.append(copy)
+    return made
 
 
 def ancestors(values: Iterable[ir.Value], stop_at: Container[ir.Value] = ()) -> set[ir.Node]:

@@ -140,7 +140,7 @@ class _Probe:
     def may_fall_back(self) -> bool:
         return True
 
-    note_call, wants_fixed_sizes = note_eager_work, has_gaps
+    note_call, read_note, wants_fixed_sizes, is_kept = note_eager_work, note_eager_work, has_gaps, False
 
     def shelf(self, key: Any) -> Any:
         """The probe is its own."""

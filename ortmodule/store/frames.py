@@ -22,6 +22,7 @@ class Shelf(contextlib.ExitStack):
     def __init__(self, key: str | None, load: Callable[[str, Traced], Callable[..., Any] | None]) -> None:
         super().__init__()
         self._key, self._load = key, load
+        self.is_kept = key is not None
         self._read: set[bytes] = set()
         self._was_added_to = False
         self.graph: tuple[str, Traced] | None = None  # that the trace has led to, by its name in the store
@@ -36,7 +37,7 @@ class Shelf(contextlib.ExitStack):
 
     def wait_for_others(self) -> bool:
         """Ranks that start together leave the tracing to one of them, unless that is known to be of no use."""
-        if waits := self._key is not None and cache.read(f"{self._key}.unportable") is None:
+        if waits := self.is_kept and cache.read(f"{self._key}.unportable") is None:
             self.enter_context(cache.first_come("frame", str(self._key)))
             self.callback(self._note_if_in_vain)
         return waits
@@ -47,6 +48,13 @@ class Shelf(contextlib.ExitStack):
             free = next((each for each in names if cache.read(each) is None), names[time.time_ns() % SLOTS])
             cache.write(free, pickle.dumps((dump(), name, traced.portable())))
             self._was_added_to = True
+
+    def read_note(self) -> bytes | None:
+        """What the front end has written down beside the traces."""
+        return cache.read(f"{self._key}.note") if self.is_kept else None
+
+    def write_note(self, data: bytes) -> None:
+        cache.write(f"{self._key}.note", data)
 
     def _names(self) -> list[str]:
         return [f"{self._key}.{slot}.frame" for slot in range(SLOTS if self._key else 0)]

@@ -1,5 +1,7 @@
 """A repeated block is traced once, and blocks that only look alike stay right."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,23 +47,45 @@ def one_step(net):
     SEEN.clear()
 
 
-def test_deeper_models_run_no_more_operators_on_fake_tensors(monkeypatch):
+def checkpointed(function, *args, **options):
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
+
+
+STACKS = {
+    "plain": {},
+    "a checkpoint around each": {"call": lambda m, block, x, index: checkpointed(block, x)},
+    "a checkpoint in each": {"body": lambda m, x: x + checkpointed(lambda y: m.act(m.layer(m.norm(y))), x)},
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_deeper_models_run_no_more_operators_on_fake_tensors(monkeypatch, name):
     def counts(depth):
         traced.clear(), exported.clear()
-        assert_parity(ORTModule, Stack(depth=depth), one_step)
+        assert_parity(ORTModule, Stack(depth=depth, **STACKS[name]), one_step)
         return len(traced), len(exported)
 
     traced, exported = [], []
+    ORTModule(Stack())  # the proofs trace too
     run_node, run_call = torch._dynamo.utils.run_node, Interpreter._run_call
     monkeypatch.setattr(torch._dynamo.utils, "run_node", lambda *given: traced.append(1) or run_node(*given))
     monkeypatch.setattr(Interpreter, "_run_call", lambda *given: exported.append(1) or run_call(*given))
     assert counts(2) == counts(6) > (5, 5)
 
 
-def test_a_deeper_transformer_is_traced_no_further(monkeypatch):
+def test_each_copy_of_a_checkpoint_is_a_region_of_its_own():
+    train_step(net := ORTModule(Stack(**STACKS["a checkpoint around each"])), randn(1, 6))
+    forward = itertools.takewhile(lambda node: node.op_type != "YieldOp", explain(net).graphs[0].graph.node)
+    assert len({note.value for node in forward for note in node.metadata_props if note.key == "recompute"}) == 4
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_deeper_transformer_is_traced_no_further(monkeypatch, checkpoints):
     def count(layers):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
         model, before = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)), len(traced)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
         ORTModule(model)(torch.randint(9, (1, 3)))
         return len(traced) - before
 
@@ -87,14 +111,15 @@ DIFFERENCES = {
 }
 
 
+@pytest.mark.parametrize("stack", ["plain", pytest.param("a checkpoint around each", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", DIFFERENCES)
-def test_a_block_differs_from_the_start_or_from_a_later_call(name):
+def test_a_block_differs_from_the_start_or_from_a_later_call(name, stack):
     def run(net):
         yield from one_step(net)
         DIFFERENCES[name](net)
         yield from one_step(net)
 
-    assert_parity(ORTModule, Stack(), run)
+    assert_parity(ORTModule, Stack(**STACKS[stack]), run)
 
 
 def counts_in_parent(m, x):

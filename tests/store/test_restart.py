@@ -90,6 +90,38 @@ def test_what_cannot_be_stored_is_traced_and_the_rest_is_loaded():
     assert_parity(ORTModule, model, three_steps(4, 6))
 
 
+class Loud(torch.nn.Module):
+    """Much work, and then a graph break in a loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.prints = torch.nn.Linear(6, 6), True
+
+    def forward(self, x):
+        x = self.layer(x).sin().cos().sin().cos().sin().cos()
+        for _ in range(2):
+            x = x * 2
+            if self.prints:
+                print(end="")
+        return x
+
+
+@pytest.mark.parametrize("make", [Loud, lambda: torch.nn.Sequential(Loud())])
+def test_the_way_to_a_graph_break_is_not_traced_again_while_it_holds(monkeypatch, make):
+    def traced_and_breaks():
+        traced.clear()
+        assert_parity(lambda model: wrappers.append(ORTModule(model)) or wrappers[-1], model, lambda net: [step(net)])
+        return traced.count("cos"), len(explain(wrappers[-1]).graph_breaks)
+
+    model, traced, wrappers, run_node = make(), [], [], torch._dynamo.utils.run_node
+    monkeypatch.setattr("ortmodule.private.dynamo.dead_ends.LONG", 5)
+    monkeypatch.setattr(torch._dynamo.utils, "run_node", lambda *a: traced.append(a[1].target) or run_node(*a))
+    count, breaks = traced_and_breaks()
+    assert count > 3 and breaks and traced_and_breaks() == (0, breaks)
+    next(each for each in model.modules() if isinstance(each, Loud)).prints = False
+    assert traced_and_breaks() == (3, 0)
+
+
 def test_an_address_or_a_constant_of_the_process_is_not_taken_over(monkeypatch):
     def keeps_address(m, x):
         m.address = id(m.body)

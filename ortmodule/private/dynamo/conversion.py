@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import gc
 import logging
 import sys
 import traceback
@@ -19,6 +18,7 @@ from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_l
 from ortmodule.private.dynamo import python_corrections, repeats, stored  # noqa: F401 (importing registers corrections)
 from ortmodule.private.dynamo.changes import Assumptions
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
+from ortmodule.private.dynamo.dead_ends import Break, DeadEnd
 from ortmodule.private.dynamo.first_sizes import REGARDLESS_OF_SIZES, axes_that_change
 from ortmodule.private.dynamo.loops import Loops
 from ortmodule.private.dynamo.questions import Answer, Question
@@ -26,6 +26,7 @@ from ortmodule.private.dynamo.rewinding import without_rewinding
 from ortmodule.private.dynamo.splitting import Splitter
 from ortmodule.private.dynamo.trail import KNOWN_BREAK, Trail
 from ortmodule.private.dynamo.wording import message_of
+from ortmodule.private.garbage import without_collections
 from ortmodule.private.names import private
 
 config = private("torch._dynamo.config")
@@ -112,6 +113,7 @@ class Converter:
         self._convert = converter_for(self._compile_graph, one_graph=False)
         self._splitter = Splitter()
         self.trail = Trail()
+        self.dead_end: DeadEnd | None = None  # of the frame in hand
         self.loops = Loops() if client.may_fall_back() else None
         self.compiled: list[tuple[types.CodeType, Any]] = []  # with the guards
         self._assumptions: dict[int, list[Assumptions]] = collections.defaultdict(list)  # by the id of the code
@@ -129,9 +131,12 @@ class Converter:
             return Outcome(self._verdict_for(driver))
         try:
             state = self._private_state(self._dynamic_sizes)
-            with self._client.capturing(self._why(frame)), state, _without_collections(), self._shelf(frame) as shelf:
+            with self._client.capturing(self._why(frame)), state, without_collections(), self._shelf(frame) as shelf:
                 if verdict := self._load(frame, shelf) or (shelf.wait_for_others() and self._load(frame, shelf)):
                     return Outcome(verdict)
+                self.dead_end = DeadEnd(frame, shelf)
+                if (found := self.dead_end.recall()) and (outcome := self._end_at(found)).verdict:
+                    return outcome
                 with without_rewinding():
                     verdict = self._around_refusals(frame, cache_entry, hooks, frame_state, skip + 1)
                 if verdict.guarded_code is not None and self._reliance is not None:
@@ -139,7 +144,7 @@ class Converter:
                         frame, verdict.guarded_code.code, self._reliance, shelf, is_whole=len(break_reasons) == seen
                     )
         except _Split as split:
-            return Outcome(self._verdict_for(split.args[0]))
+            return Outcome(split.args[0])
         except BackendFailed as error:
             if isinstance(error.inner_exception, Untrusted):
                 return Outcome(failure=Cause(str(error.inner_exception), here), is_fallback=True)
@@ -147,7 +152,7 @@ class Converter:
         except Exception as error:
             return self._refusal_of_loop() or self._after_failure(error, here)
         finally:
-            reasons, break_reasons[seen:], self._reliance = break_reasons[seen:], [], None
+            reasons, break_reasons[seen:], self._reliance, self.dead_end = break_reasons[seen:], [], None, None
         if verdict.guarded_code is None and verdict.apply_to_code:
             skipped = Cause(f"{code.co_name} is not a function that can be traced", here)
             return Outcome(failure=skipped if has_tensor_in_frame(frame) else None)
@@ -185,9 +190,17 @@ class Converter:
         if not isinstance(error, Unsupported | InternalError):
             return Outcome(failure=cause, is_fallback=True)
         raises = str(error).startswith("Observed exception")  # which says more about this call than about the code
-        if not raises and (driver := self._driver(stack, can_resume=False)):
-            return Outcome(self._verdict_for(driver), [cause])
+        if not raises and (outcome := self._end_at(Break(message_of(error), stack, can_resume=False))).verdict:
+            return outcome
         return Outcome(failure=cause)
+
+    def _end_at(self, found: Break) -> Outcome:
+        """With a verdict if the function is to be split there."""
+        cause = self.trail.cause_of(found.message, found.stack, _place_of(self._code))
+        if self.dead_end and not found.message.startswith(KNOWN_BREAK):
+            self.dead_end.keep(found)
+        driver = self._driver(found.stack, found.can_resume)
+        return Outcome(driver and self._verdict_for(driver), [cause])
 
     def _around_refusals(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
         """Where the graph has no form for a call, trace again with a break there."""
@@ -276,10 +289,9 @@ class Converter:
     def before_break(self, reason: Any) -> None:
         if self._may_be_the_sizes(reason.reason):
             raise _WithFixedSizes
-        self.trail.cause_of(reason.reason, reason.user_stack, _place_of(self._code))
         leaves_rest_to_eager = reason.reason in ("step_unsupported", "comprehension_graph_break")
-        if driver := self._driver(reason.user_stack, can_resume=not leaves_rest_to_eager):
-            raise _Split(driver)
+        if verdict := self._end_at(Break(reason.reason, reason.user_stack, not leaves_rest_to_eager)).verdict:
+            raise _Split(verdict)
 
     def on_guards(self, manager: Any, output: Any) -> None:
         if self.loops:
@@ -338,25 +350,10 @@ class WholeConverter(Converter):
     def _driver(self, stack: Sequence[traceback.FrameSummary], can_resume: bool) -> None:
         return None
 
-    def _verdict_for(self, driver: types.CodeType) -> None:
-        return None
-
 
 def verdict_to_run(driver: types.CodeType, guards: Any = None) -> Any:
     """Dynamo runs the code of a cache entry untraced, and traces what that calls."""
     return verdict_for(GuardedCode(driver, guards or Guards(), CompileId(frame_id=0, frame_compile_id=0)))
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A compilation makes enough objects to set off full collections, each of which would walk the whole process."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _place_of(code: types.CodeType) -> str:

@@ -38,6 +38,7 @@ class Trace(Protocol):
     """What the corrections tell and ask of the front end, while it traces one frame."""
 
     loops: Any  # as in loops.py, or None where each must be unrolled
+    dead_end: Any  # as in dead_ends.py, or None
 
     def before_call(self, site: Any, target: Any, arguments: Any) -> None: ...
     def before_inlining(self, line: int, code: types.CodeType) -> None: ...

@@ -17,7 +17,7 @@ class Answer(BaseException):
 class Question:
     """Follows a trace up to the first operator that combines a parameter with other data, in the caller's mode."""
 
-    loops = None
+    loops = dead_end = None
 
     def __init__(self) -> None:
         self._needs_gradients = torch.is_grad_enabled()

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,9 @@ from ortmodule.private.dynamo.corrections import BLOCKS, corrects, notes_of, var
 from ortmodule.private.dynamo.handlers import is_handled
 from ortmodule.private.dynamo.portraits import is_value
 from ortmodule.private.dynamo.states import Call, Unlike, example_of, kind_of, mutated_objects, other_traces
+from ortmodule.private.dynamo.subgraphs import only_calls
 from ortmodule.private.dynamo.witnesses import Scope, Source, fields_of, witness_of
-from ortmodule.private.fakes import HigherOrderOperator, fake_like
+from ortmodule.private.fakes import fake_like
 from ortmodule.private.names import private
 from ortmodule.private.saved_tensors import StandIn, saved_by, storage_of
 
@@ -40,20 +41,33 @@ _numbers = itertools.count()
 
 @corrects(_FEATURE, "variables.UnspecializedNNModuleVariable.call_function")
 def _call_module(original: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    return _copy_or_trace(module, "call", tx, args, kwargs, lambda: original(module, tx, args, kwargs))
+
+
+@corrects(_FEATURE, "variables.higher_order_ops.CheckpointHigherOrderVariable._call_function")
+def _checkpoint_module(original: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Nothing is copied inside a checkpoint, so one around a module is copied whole."""
+    trace = functools.partial(original, checkpoint, tx, args, kwargs)
+    if isinstance(module := args[0].realize(), variables.UnspecializedNNModuleVariable):
+        return _copy_or_trace(module, "checkpoint", tx, args[1:], dict(kwargs), trace)
+    return trace()
+
+
+def _copy_or_trace(module: Any, way: str, tx: Any, args: Any, kwargs: Any, trace: Callable[[], Any]) -> Any:
     output, notes = tx.output, notes_of(tx.output)
     is_a_child = module.source and _CHILD.search(module.source.name)  # so any other way to it passes its container
     if not is_a_child or output.current_tracer is not output.root_tracer or "_initialize_hook" in vars(module.value):
-        return original(module, tx, args, kwargs)
+        return trace()
     call, outer = Call(output, args, kwargs), notes.blocks
     known = vars(output).setdefault("ortmodule_templates", collections.defaultdict(list))
-    kind = type(module.value), is_handled(tx)
+    kind = type(module.value), way, is_handled(tx)
     try:
         notes.blocks += (next(_numbers),) * module.source.name.rstrip("']")[-1].isdigit()
         for template in known[kind, call.arguments][: -_MOST_TRIES - 1 : -1]:
             if (result := template.copy_for(module.source, tx, call)) is not None:
                 return result
         template = _Template(module.source, tx, call)
-        result = original(module, tx, args, kwargs)
+        result = trace()
         if template.finish(tx, result, after := Call(output, args, kwargs)):
             known[kind, after.arguments].append(template)
         return result
@@ -100,8 +114,7 @@ class _Template:
             and not any(internals.versions_of(others))
             and len(tensors) == len(self._made) == len(set(map(storage_of, tensors)) - storages)
             and not any(map(self._is_own_number, self._output.graph.find_nodes(op="placeholder")))
-            and not any(node.op in ("get_attr", "call_module") for node in self._nodes)
-            and not any(isinstance(node.target, HigherOrderOperator) for node in self._nodes)
+            and only_calls(self._nodes, self._output.nn_modules)
             and not any(self._root.name in source.name for source in after.sources)
         )
 

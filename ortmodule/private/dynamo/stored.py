@@ -221,8 +221,25 @@ class Restored(NamedTuple):
     added: list[str]  # to the frame's globals
 
 
+def holds(data: bytes, frame: Any) -> bool:
+    return _check(data, frame) is not None
+
+
 def load(data: bytes, frame: Any, load_graph: Callable[[], Any]) -> Restored | None:
     """None if the trace does not hold here. `load_graph` gives the function that runs its graph, or None."""
+    if (checked := _check(data, frame)) is None:
+        return None
+    evidence, added, installed, paths, plain, ordered, code = checked
+    frame.f_globals.update(added)
+    guards = _build_guards(frame, evidence, plain, ordered)
+    if not guards.guard_manager.check(frame.f_locals) or (run := load_graph()) is None:
+        return None
+    frame.f_globals.update({name: torch.compiler.disable(run) for name, path in paths.items() if path == ("graph", "")})
+    return Restored(code, guards, evidence.witnesses, evidence.conditions, installed)
+
+
+def _check(data: bytes, frame: Any) -> tuple[Any, ...] | None:
+    """The parts of a trace, if each witness gives its old answer."""
     count, data = pickling.loads(data)
     installed = [f"___ortmodule_{next(_numbers)}" for _ in range(count)]
     fields, answers, digests, imports, paths, found, plain, ordered, code = pickling.loads(data, installed)
@@ -242,12 +259,7 @@ def load(data: bytes, frame: Any, load_graph: Callable[[], Any]) -> Restored | N
     asked = evidence.answers(Scope(frame.f_locals, everywhere), portraits, locate)
     if any(a != b for a, b in zip(asked, answers, strict=True)) or list(map(_digest_of, evidence.files)) != digests:
         return None
-    frame.f_globals.update(added)
-    guards = _build_guards(frame, evidence, plain, ordered)
-    if not guards.guard_manager.check(frame.f_locals) or (run := load_graph()) is None:
-        return None
-    frame.f_globals.update({name: torch.compiler.disable(run) for name, path in paths.items() if path == ("graph", "")})
-    return Restored(code, guards, evidence.witnesses, evidence.conditions, installed)
+    return evidence, added, installed, paths, plain, ordered, code
 
 
 def _build_guards(frame: Any, evidence: _Evidence, plain: list[tuple[Any, str]], ordered: list[Any]) -> Any:

@@ -71,7 +71,8 @@ def _describe(module: Any) -> tuple[list[str], bytes, dict[str, Any]]:
     for target in {node.target for node in nodes if not isinstance(node.target, str)}:
         if not _TORCHS_OWN.match(pickling.path_of(target) or ""):
             raise Unportable(f"the graph calls {target}, which Dynamo has not looked into")
-    parts = {str(node.target): _describe(getattr(module, str(node.target))) for node in nodes if node.op == "get_attr"}
+    names = dict.fromkeys(str(node.target) for node in nodes if node.op == "get_attr")
+    parts = {name: _describe(getattr(module, name)) for name in names}
     calls = [(node.target, node.args, node.kwargs) for node in nodes]
     return [node.op for node in nodes], pickling.dumps(calls, nodes), parts
 
