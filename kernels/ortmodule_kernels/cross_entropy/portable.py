@@ -35,6 +35,7 @@ def forward_with_gradient(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     assert dx is not None
     loss, statistics = _loss(problem, labels, found)
     picked, total = torch.stack([own[2] for own in found]).sum(0), statistics[:, 1:]
+    picked = picked.where(labels.count[:, None], peak)  # an ignored row has 0, whose exponential may overflow
     at_label = ((picked - peak).exp() - total) * (1 - (picked / options.cap) ** 2 if options.cap else 1)
     dx.addcmul_(weight[labels.known].to(x.dtype), at_label)
     share = (labels.weights / divisor(problem)).where(labels.count, 0)

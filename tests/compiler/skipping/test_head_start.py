@@ -86,6 +86,14 @@ def test_a_confident_model_in_bfloat16_is_as_near_to_float32_as_eager_is(rows, w
         assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
+def test_an_ignored_row_whose_logits_are_all_far_below_zero():
+    given, options, one = operands(5), Options(skips_rows=False), torch.ones(())
+    given.bias.sub_(120)  # as GPT-2's are
+    loss, *saved = cross_entropy.forward(given, options, wanted=FROZEN)
+    found = cross_entropy.backward(one, *saved, given, options, FROZEN)
+    torch.testing.assert_close([loss, *found], expected(given, options, FROZEN, one), rtol=1e-4, atol=2e-5)
+
+
 def test_kept_logits_are_found_after_the_threads_have_changed(monkeypatch):
     given, options, one = operands(5), Options(), torch.ones(())
     loss, *saved = cross_entropy.forward(given, options, wanted=ALL)
