@@ -212,11 +212,14 @@ class _StageRunner:
         """From the gradients that arrived to those that leave."""
         stage, call, plan, arrived = self.stage, ctx.call, self.plan, tuple(values)
         replays = torch.is_grad_enabled() or any(map(internals.is_batched, values.values()))
-        values.update(zip(stage.saved, ctx.saved_tensors))  # raises if one was changed in place, or has been freed
-        if ctx.others is None:
+        if stage.saved:
+            values.update(zip(stage.saved, ctx.saved_tensors))  # raises if one was changed in place, or has been freed
+        # As in eager, what saved nothing can run again. So can the sum of two losses' gradients for one weight.
+        saves = bool(stage.saved or stage.recordings)
+        if call is None and (saves or replays):
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         values.update(ctx.others)
-        if call.checkpointed and (stage.saved or stage.recordings):
+        if saves and call.checkpointed:
             values.update(call.checkpointed.take(stage))
         if replays:
             self.plan.is_replayed = True
@@ -225,10 +228,10 @@ class _StageRunner:
         for name in self._watches:
             values[name] = values[name].goes_direct()
             arrived += (name,) * values[name]
-        key = plan, arrived, self._orders_in_eager(call)
+        key = plan, arrived, () if call is None else self._orders_in_eager(call)
         if not internals.backward_retains_graph():
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
-            ctx.call = ctx.others = None
+            ctx.call, ctx.others = None, None if saves else ctx.others
         if key not in self._ranges:
             self.seen.update(arrived)
             self._ranges[key] = self._specialise(*key, call.replay.activations if replays else ())

@@ -253,6 +253,15 @@ def test_unrelated_losses_go_backward_one_after_the_other(wrap):
     assert_parity(wrap, Program(forward), run)
 
 
+def test_losses_that_share_only_weights_go_backward_one_after_the_other(wrap):
+    def run(net):
+        for loss in net(randn(4, 6)):
+            loss.backward()
+            yield loss
+
+    assert_parity(wrap, Program(lambda m, x: [m.body(part).sin().sum() for part in (x, -x)]), run)
+
+
 def test_second_backward_needs_retain_graph(wrap):
     loss = wrap(Mlp())(torch.randn(4, 6)).sum()
     loss.backward()
