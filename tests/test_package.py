@@ -59,7 +59,7 @@ LEVELS = [
     ["legacy", "__main__"],
 ]
 COMPILER_LEVELS = [
-    ["driver", "markers", "windows"],
+    ["driver", "flow", "markers", "windows"],
     ["fusion"],
     ["forward", "packing", "training", "ranges", "precompile"],
     ["pipeline"],

@@ -59,13 +59,6 @@ def not_linear(m, x):
     return torch.stack(ys, 1), state
 
 
-def every_state_is_a_result(m, x):
-    states = [m.start]
-    for t in range(x.shape[1]):
-        states.append(x[:, t].sigmoid() * states[-1] + x[:, t])
-    return states[1:]
-
-
 def moving_average(m, x):
     state = 0
     for step in m.gates(x).transpose(0, 1):
@@ -91,7 +84,6 @@ def steps_with_hooks(net):
         (written_into_a_buffer, 1),
         pytest.param(moving_average, 1, marks=sweep),
         pytest.param(not_linear, 0, marks=sweep),
-        pytest.param(every_state_is_a_result, 0, marks=sweep),
     ],
 )
 def test_a_loop_is_rolled_up(wrap, function, scans):
@@ -99,6 +91,28 @@ def test_a_loop_is_rolled_up(wrap, function, scans):
     assert report.rewrites.count("linear_scan") == scans and "rolled_line" in report.rewrites
     operators = [node.op_type for node in report.graphs[0].graph.node]
     assert operators.count("SliceGrad") < STEPS and (not scans or operators.count("Mul") < 3 * STEPS)
+
+
+def test_a_step_that_gets_no_gradient_stays_out(wrap):
+    def function(m, x):
+        first, *others, last = (step.sqrt() for step in x.unbind(1))
+        return sum(others) * m.start * first.detach().exp(), last
+
+    def run(net):
+        x = randn(3, STEPS, 4).abs().index_fill(1, torch.tensor([0, STEPS - 1]), 0).requires_grad_()
+        probe_loss(net(x)[0]).backward()
+        yield x.grad
+
+    assert "rolled_line" in explain(assert_parity(wrap, Model(function), run)).rewrites
+
+
+def test_the_steps_own_losses_go_backward_one_by_one(wrap):
+    def run(net):
+        for loss in net(randn(3, STEPS, 4)):
+            loss.backward()
+            yield loss
+
+    assert_parity(wrap, Model(lambda m, x: [(x[:, t] * m.start).sin().sum() for t in range(STEPS)]), run)
 
 
 @sweep

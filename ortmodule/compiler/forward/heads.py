@@ -7,6 +7,7 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from graph_transformers.inference import constant_of
 from graph_transformers.passes import disconnect
+from ortmodule.compiler.flow import trained_values
 from ortmodule.compiler.forward.losses import Loss, Mask, find_mask, read_loss
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import product_of
@@ -51,25 +52,17 @@ class _Head:
 def fuse_heads(graph: ir.Graph, settings: Settings) -> list[str]:
     skips_rows = settings.enable_compute_optimizer and settings.enable_label_sparse_optimizer
     fired: list[str] = []
-    differentiable = _differentiable(graph)
+    trained = trained_values(graph)
     for node in list(graph):
-        if (loss := read_loss(node, differentiable)) and _trace_logits(head := _Head(loss)) and _can_fuse(head):
-            if node.outputs[0] not in differentiable and _is_read(head):
+        if (loss := read_loss(node, trained)) and _trace_logits(head := _Head(loss)) and _can_fuse(head, trained):
+            if node.outputs[0] not in trained and _is_read(head):
                 continue  # the logits are made, and there is no backward to gain in
             may_skip = skips_rows and (device_of(loss.labels) == "cpu" or not fired)  # a GPU is waited for once at most
             is_maskable = may_skip and loss.options["reduction"] == "none"
-            _replace(graph, head, may_skip, find_mask(node.outputs[0], differentiable) if is_maskable else None)
-            differentiable = _differentiable(graph)
+            _replace(graph, head, may_skip, find_mask(node.outputs[0], trained) if is_maskable else None)
+            trained = trained_values(graph)
             fired.append("projected_cross_entropy")
     return fired
-
-
-def _differentiable(graph: ir.Graph) -> set[ir.Value]:
-    found = {value for value in graph.inputs if facts(value).requires_grad}
-    for node in graph:
-        if not found.isdisjoint(node.inputs) and _passes_gradients(node):
-            found.update(node.outputs)
-    return found
 
 
 def _trace_logits(head: _Head) -> bool:
@@ -117,7 +110,7 @@ def _trace_logits(head: _Head) -> bool:
     return False
 
 
-def _can_fuse(head: _Head) -> bool:
+def _can_fuse(head: _Head, trained: set[ir.Value]) -> bool:
     values, weights = [value for value, _ in head.steps], head.loss.class_weights
     product, (scores, *_) = values[-1], values
     classes, operands = shape_of(product)[-1], [*values, head.loss.labels, weights, head.bias]
@@ -130,7 +123,7 @@ def _can_fuse(head: _Head) -> bool:
         and (weights is None or type_of(weights)[:2] == (scores.dtype, (classes,)))
         and not any(value.is_graph_output() or len(value.uses()) > 1 for value in values[: head.normalized])
         # Another gradient into the logits would need the projection's backward anyway.
-        and not any(map(_passes_gradients, _other_readers(head)))
+        and all(trained.isdisjoint(reader.outputs) for reader in _other_readers(head))
         and not any(_moves_rows(value) for value in values[_read_position(head) :] if _is_read(head))
     )
 
@@ -148,10 +141,6 @@ def _other_readers(head: _Head) -> list[ir.Node]:
 
 def _is_read(head: _Head) -> bool:
     return any(value.is_graph_output() for value, _ in head.steps) or bool(_other_readers(head))
-
-
-def _passes_gradients(node: ir.Node) -> bool:
-    return node.op_type != "StopGradient" and any(dtype_of(value).is_floating_point() for value in node.outputs)
 
 
 def _moves_rows(value: ir.Value) -> bool:

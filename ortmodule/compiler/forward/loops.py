@@ -15,6 +15,7 @@ import onnx_ir as ir
 from graph_transformers.facts import facts
 from graph_transformers.inference import attributes_key, constant_of
 from graph_transformers.passes import effect_of, remove_dead_nodes
+from ortmodule.compiler.flow import gradient_sources
 from ortmodule.compiler.forward.series import Series, can_stack, from_slices, stack, with_rank
 from ortmodule.compiler.windows import bypass_writes
 from ortmodule.graph.builder import Builder
@@ -80,6 +81,7 @@ class _Roller:
         self.all_series: list[Series] = []
         self.fired: list[str] = []
         self._graph, self._replaced = graph, set[ir.Node]()
+        self._sources = gradient_sources(graph)
         self._places: dict[ir.Value, tuple[Series, int]] = {}
         self._slices = {found: node for node in graph if (found := _unit_slice(node))}
 
@@ -159,9 +161,13 @@ class _Roller:
         self.fired.append("linear_scan")
 
     def _run(self, first: ir.Node, way: int, following: Callable[[ir.Node, int], ir.Node | None]) -> list[ir.Node]:
-        """The nodes of one line, in the order of the series, or none if they are few."""
-        nodes = [first]
-        while (node := following(nodes[-1], way * len(nodes))) in self.pending and node:
+        """The nodes of one line, in the order of the series, or none if they are few.
+
+        They get their gradients from the same results. A step that eager's backward leaves out would get zeros, which
+        an infinite slope turns into NaN, and two losses could not go backward one after the other.
+        """
+        nodes, sources = [first], self._sources[first]
+        while (node := following(nodes[-1], way * len(nodes))) in self.pending and self._sources[node] == sources:
             nodes.append(node)
         return nodes[::way] if len(nodes) >= _LEAST_STEPS else []
 

@@ -39,14 +39,14 @@ class Loss:
     is_soft: bool = False  # the labels are a probability for each class
 
 
-def read_loss(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None:
-    loss = _cross_entropy(node) or _gathered(node) or _difference(node) or _divergence(node, differentiable)
+def read_loss(node: ir.Node, trained: Container[ir.Value]) -> Loss | None:
+    loss = _cross_entropy(node) or _gathered(node) or _difference(node) or _divergence(node, trained)
     if loss is None or any(value.uses() for value in node.outputs[1:]):
         return None
     if not loss.is_soft:
         return loss if loss.labels.dtype == INT64 else None
     fits = loss.labels.dtype == FLOAT and shape_of(loss.labels) == shape_of(loss.scores)
-    return loss if fits and loss.scores in differentiable and loss.labels not in differentiable else None
+    return loss if fits and loss.scores in trained and loss.labels not in trained else None
 
 
 def _cross_entropy(node: ir.Node) -> Loss | None:
@@ -98,7 +98,7 @@ def _difference(node: ir.Node) -> Loss | None:
     return Loss([node, *sides[0], *sides[1]], scores, picked.axis, picked.labels, is_negated=is_negated)
 
 
-def _divergence(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | None:
+def _divergence(node: ir.Node, trained: Container[ir.Value]) -> Loss | None:
     """The sum of `p * log_q`, `-(p * log_q)`, `p * (log_p - log_q)` or `p_log_p - p * log_q`, by rows or in all."""
     if operator_of(node) != "ReduceSum" or (rank := rank_of(terms := inputs_of(node)[0])) < 2:
         return None
@@ -115,7 +115,7 @@ def _divergence(node: ir.Node, differentiable: Container[ir.Value]) -> Loss | No
     *p_log_p, product = operands(terms, "Sub") or operands(terms, "Neg") or [terms]
     if not (factors := operands(product, "Mul")):
         return None
-    p, scores = sorted(factors, key=lambda factor: factor in differentiable)
+    p, scores = sorted(factors, key=lambda factor: factor in trained)
     *log_p, scores = (product is terms and operands(scores, "Sub")) or [scores]
     if log_p and log_p[0] is not source_of(p, "Exp"):
         return None
@@ -146,7 +146,7 @@ class Mask:
     unread: int
 
 
-def find_mask(losses: ir.Value, differentiable: Container[ir.Value]) -> Mask | None:
+def find_mask(losses: ir.Value, trained: Container[ir.Value]) -> Mask | None:
     way: list[ir.Node] = []
     while is_private(losses):
         ((node, position),) = losses.uses()
@@ -157,7 +157,7 @@ def find_mask(losses: ir.Value, differentiable: Container[ir.Value]) -> Mask | N
             return Mask(node, way, inputs[0], unread=position - 1)
         if operator == "Mul" and constant_of(factor := inputs[1 - position], 1) is None:
             # The gradient of a factor is the loss itself, zero or not.
-            return None if factor in differentiable or not rank_of(factor) else Mask(node, way, factor, unread=0)
+            return None if factor in trained or not rank_of(factor) else Mask(node, way, factor, unread=0)
         if operator not in (*_RESPELLINGS, "Neg", "Mul"):
             return None
         way.append(node)

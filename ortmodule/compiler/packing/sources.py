@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from graph_transformers.facts import Effect, Role, facts
 from graph_transformers.passes import effect_of
+from ortmodule.compiler.flow import trained_values
 from ortmodule.graph.values import HOST, device_of, is_state
-from ortmodule.operators.table import is_differentiable, traits_of
+from ortmodule.operators.table import traits_of
 
 
 class Sources:
@@ -22,7 +23,7 @@ class Sources:
         inputs = graph.inputs
         # What follows a product or an effect. The rest can be computed before any row is packed, and is not packed.
         self.late = following(value for node in graph if _comes_late(node) for value in node.outputs)
-        self.trained = following((x for x in inputs if facts(x).requires_grad), is_differentiable)
+        self.trained = trained_values(graph)
         self.from_parameters = following((x for x in inputs if facts(x).role is Role.PARAMETER), _reads_contents)
         self.from_batch = following((x for x in inputs if device_of(x) != HOST and not is_state(x)), _reads_contents)
 

@@ -3,20 +3,19 @@
 import onnx_ir as ir
 
 from graph_transformers.facts import Effect, Role, facts
+from ortmodule.compiler.flow import trained_values
 from ortmodule.graph.builder import Builder
 from ortmodule.graph.sizes import symbols_in
 from ortmodule.graph.values import (
     HOST,
     YIELD,
-    can_have_gradient,
     device_of,
-    inputs_of,
     shape_of,
     type_of,
 )
 from ortmodule.operators.autograd import gradient_by_rerunning
 from ortmodule.operators.elementwise import convert
-from ortmodule.operators.table import is_differentiable, traits_of
+from ortmodule.operators.table import traits_of
 from ortmodule.settings import Settings
 
 
@@ -64,10 +63,10 @@ def _is_piecewise_linear(node: ir.Node) -> bool:
 
 
 def _mark_requires_grad(graph: ir.Graph) -> None:
+    trained = trained_values(graph)
     for node in graph:
-        flows = is_differentiable(node) and any(facts(value).requires_grad for value in inputs_of(node))
         for value in node.outputs:
-            facts(value).requires_grad = flows and can_have_gradient(value)
+            facts(value).requires_grad = value in trained
 
 
 class _Gradients:

@@ -58,6 +58,10 @@ def beside_labels(z, teacher, mask):
     return with_temperature(z, teacher, mask) + F.cross_entropy(z.flatten(0, 1), mask.flatten())
 
 
+def trained_through_complex_numbers(z, teacher, mask):
+    return soft_labels(z, torch.fft.fft(z, norm="ortho").abs(), mask)
+
+
 def batch(*shape):
     return randn(*shape, WIDTH), randint(2, *shape)
 
@@ -73,6 +77,7 @@ def batch(*shape):
         (soft_labels, False, None, True),
         (reverse, False, ["loss"], False),
         (beside_labels, False, ["loss"], False),
+        (trained_through_complex_numbers, False, ["loss"], False),
     ],
 )
 def test_each_spelling_is_eagers(loss, is_frozen, outputs, is_fused):
