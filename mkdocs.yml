@@ -46,7 +46,5 @@ nav:
   - Internals:
       - architecture.md
       - internals/kernels.md
-      - internals/fusion.md
-      - internals/finding-attention.md
       - internals/attention.md
       - internals/gpu.md

@@ -1,7 +1,8 @@
 """Gives fused operators ONNX function bodies, so that a rewritten model runs in any runtime.
 
 An operator is defined by a rule in `rules/definitions/` that replaces it with standard operators. To define
-another, add a rule there.
+another, add a rule there. A definition may call another. ONNX cannot infer the type of that call, so give it with
+`typed` where a number or a further definition depends on it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Rehearses the CUDA path with no GPU. Every figure is a count, not a time; docs/internals/gpu.md gives the rule.
+"""Rehearses the CUDA path with no GPU. Every figure is a count, not a time; counts.py gives the rule.
 
     python -m scripts.gpu_rehearsal [PART ...] [--depth 1] [--kernels] [--inductor]
 

@@ -4,6 +4,7 @@ Launches: one for each Triton kernel, and one for each ATen call that reads or w
 knows it to be more. Views and allocations are free.
 Host waits: each call that needs a value from the GPU, each copy to the host, and each blocking copy from it.
 Bytes: each operand read once and each result written once. Caches are ignored, and so is reading twice in one kernel.
+Eager's attention is always one of its fused kernels.
 """
 
 import collections

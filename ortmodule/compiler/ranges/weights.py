@@ -1,6 +1,7 @@
 """Fewer launches on a GPU under autocast, which copies every weight on every step.
 
-Since they are copied anyway, the weights of products that share their input are stacked for nothing.
+Since they are copied anyway, the weights of products that share their input are stacked for nothing. On a CPU
+they are not: that would cost a copy in each step, and one such product already runs as fast as a larger one.
 """
 
 import collections
