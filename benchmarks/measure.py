@@ -82,10 +82,7 @@ def aten_products():
     """No setting does this, since our product runs only where it has beaten ATen's."""
     from ortmodule_kernels import matmul
 
-    with (
-        mock.patch.object(matmul.product, "select", lambda *arguments: matmul.product.reference),
-        mock.patch.object(matmul, "_problem", matmul.Problem),  # the shared ones remember the other rivals' kernels
-    ):
+    with mock.patch.object(matmul.product, "select", lambda *arguments: matmul.product.reference):
         yield
 
 

@@ -35,7 +35,6 @@ def cpu_as_gpu(bind=None):
         mock.patch("ortmodule_kernels.generated.kernel_for", in_torch),
         mock.patch.multiple(matmul.gpu, DEVICE_TYPE="cpu", _widens_bfloat16=lambda device: True),
         mock.patch.multiple(matmul.product, candidates=[], _rankings={}),
-        mock.patch.object(matmul, "_problem", functools.cache(matmul.Problem)),  # each remembers its kernel
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         with warnings.catch_warnings(action="ignore"):

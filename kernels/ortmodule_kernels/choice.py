@@ -39,7 +39,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, to
 _LIBRARY_VARIABLES = ("ATEN_", "ONEDNN_", "DNNL_", "MKL_", "CUBLAS", "NVIDIA_TF32", "TORCH_ALLOW_TF32")
 _OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 _CPU: Any = torch.backends.mkldnn
-_CPU_PRODUCTS = _CPU.matmul
+_CPU_PRODUCTS, _CPU_CONVOLUTIONS = _CPU.matmul, _CPU.conv
 
 _recordings: list[list[tuple[str, str]]] = []
 _tuning = True
@@ -112,8 +112,8 @@ class Choice:
         return result
 
     def select(self, *args: Any, **kwargs: Any) -> Candidate:
-        untimed = torch.are_deterministic_algorithms_enabled() or not (self.timed and _is_tuning())
-        key = self.size_class(*args, **kwargs), torch.get_num_threads(), _switches(), untimed
+        threads, switches, may_time, _ = circumstances()
+        key = self.size_class(*args, **kwargs), threads, switches, not (self.timed and may_time)
         ranking = self._rankings.get(key)
         if ranking is None:
             ranking = self._rank(key, args, kwargs)
@@ -218,42 +218,42 @@ def set_tuning(enabled: bool) -> None:
     _tuning = enabled
 
 
+Circumstances = tuple[int, Hashable, bool, bool]  # threads, switches, whether trials may time, and a recording is on
+
+
 class _Steady(threading.local):
-    circumstances: Hashable = None
-    tuning: bool | None = None
+    circumstances: Circumstances | None = None
 
 
 _steady = _Steady()
 
 
-def _is_tuning() -> bool:
-    return _tuning if _steady.tuning is None else _steady.tuning
-
-
 def run_steadily(tuning: bool | None, program: Callable[..., None], *arguments: Any) -> None:
-    """For a program that changes no switch. Its products do not each ask again, which is a tenth of a small one.
+    """For a program that changes no switch. Its products do not each ask again, which is half of a small one.
 
     Unless it is None, `tuning` holds meanwhile in place of the process's.
     """
+    outer = _steady.circumstances
     try:
-        _steady.tuning = tuning
-        _steady.circumstances = circumstances()
+        _steady.circumstances = circumstances() if tuning is None else _read_circumstances(tuning)
         program(*arguments)
     finally:
-        _steady.circumstances = _steady.tuning = None
+        _steady.circumstances = outer
 
 
-def circumstances() -> Hashable:
-    """Whatever a matrix product on the CPU depends on besides its arguments."""
-    if known := _steady.circumstances:
-        return known
-    torch_mode = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    return torch_mode, _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _is_tuning(), not _recordings
+def circumstances() -> Circumstances:
+    """Whatever the choice of a kernel depends on besides its arguments."""
+    return _steady.circumstances or _read_circumstances(_tuning)
+
+
+def _read_circumstances(tuning: bool) -> Circumstances:
+    may_time = tuning and not torch.are_deterministic_algorithms_enabled()
+    return torch.get_num_threads(), _switches(), may_time, bool(_recordings)
 
 
 def _switches() -> Hashable:
     """Torch's global switches that change what a reference computes, or how fast."""
-    cpu = _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _CPU.conv.fp32_precision, torch.is_autocast_enabled("cpu")
+    cpu = _CPU.enabled, _CPU_PRODUCTS.fp32_precision, _CPU_CONVOLUTIONS.fp32_precision, torch.is_autocast_enabled("cpu")
     if not torch.cuda.is_initialized():
         return cpu
     backends: Any = torch.backends

@@ -4,7 +4,6 @@ inputs it may write over.
 
 import functools
 import json
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -35,14 +34,5 @@ def parse(text: str) -> Group:
 def _bind(node: ir.Node) -> Call:
     group = parse(node.attributes["group"].as_string())
     kernel = kernel_for(group, device_of(node.outputs[0]).partition(":")[0])
-    spare = tuple(node.attributes.get_ints("spare", ()))
-
-    def run_one(*arguments: Any) -> torch.Tensor:
-        return kernel(*arguments, spare=spare)[0]
-
-    def run(*arguments: Any) -> list[torch.Tensor]:
-        return kernel(*arguments, spare=spare)
-
-    function = run_one if len(node.outputs) == 1 else run
-    function.__name__ = group.name
+    function = kernel.prepare(tuple(node.attributes.get_ints("spare", ())))
     return Call(function, [Wants.TENSOR] * len(group.tensors) + [Wants.PYTHON] * len(group.numbers))

@@ -15,10 +15,13 @@ from torch.autograd import forward_ad
 from ortmodule.private.audit import Audit
 from ortmodule.private.dtensor import AsyncTensor
 from ortmodule.private.names import optional, private
-from ortmodule_kernels import buffers
+from ortmodule_kernels import buffers, likeness
 
 if _quick_empty := optional("torch._C._dynamo.guards._empty_strided_cpu"):  # skips the dispatcher, in half the time
     buffers.allocate_small_with(_quick_empty)
+if _Guards := optional("torch._C._dynamo.guards.TensorGuards"):  # compares in C++, and builds no tuples
+    with contextlib.suppress(TypeError, AttributeError):
+        likeness.compare_with(lambda *x: _Guards(*x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 
 leaves = private("torch.utils._pytree.tree_leaves")
 flatten = private("torch.utils._pytree.tree_flatten")

@@ -10,7 +10,7 @@ from torch import nn
 import ortmodule
 from ortmodule import settings
 from ortmodule.settings import notices
-from ortmodule_kernels import choice, matmul
+from ortmodule_kernels import choice
 from ortmodule_kernels.matmul import product
 from small_models import Mlp
 
@@ -111,7 +111,6 @@ def test_a_wrapper_without_tuning_times_no_kernel_and_leaves_the_others_alone(mo
     monkeypatch.setattr(choice.cache, "_chosen_dir", tmp_path)
     monkeypatch.setattr(choice._Trial, "fastest_first", lambda trial, right: timed.append(trial.operator) or right)
     monkeypatch.setattr(product, "_rankings", {})
-    matmul._problem.cache_clear()  # each remembers its kernel
     tuned = ortmodule.ORTModule(Mlp())
     monkeypatch.setenv("ORTMODULE_ENABLE_TUNING", "0")
     ortmodule.ORTModule(Mlp())(torch.randn(4, 6)).sum().backward()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import buffers, toolchain
+from .. import buffers, likeness, toolchain
 from . import cpp, gpu
 from .group import Group, Output
 from .layout import Layout, Result, broadcast_shape, plan_layout
@@ -70,22 +70,41 @@ class Kernel:
 
     def __call__(self, *arguments: Any, spare: tuple[int, ...] = ()) -> list[torch.Tensor]:
         tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        key = spare, *[(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in tensors]
-        launch = self._launches.get(key)
-        if launch is None:
+        return self._launch_for(tensors, numbers, spare)(tensors, numbers)
+
+    def prepare(self, spare: tuple[int, ...] = ()) -> Callable[..., Any]:
+        """This kernel for one place in a program. A single result comes without a list."""
+        count, is_single = self._tensor_count, len(self.group.outputs) == 1
+        last: tuple[Any, ...] = None, None, None
+
+        def run(*arguments: Any) -> Any:
+            nonlocal last
+            tensors, numbers = arguments[:count], arguments[count:]
+            bind, is_like, launch = last
+            if not (launch and bind is self._bind and is_like(*tensors)):
+                launch = self._launch_for(tensors, numbers, spare)
+                last = self._bind, likeness.like(*tensors), launch
+            results = launch(tensors, numbers)
+            return results[0] if is_single else results
+
+        run.__name__ = self.group.name
+        return run
+
+    def _launch_for(self, tensors: Tensors, numbers: Sequence[Any], spare: tuple[int, ...]) -> Launch:
+        key = spare, likeness.describe(tensors)
+        if (launch := self._launches.get(key)) is None:
             if len(self._launches) >= _MOST_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[key] = self._prepare(tensors, numbers, spare)
-        return launch(tensors, numbers)
+            launch = self._launches[key] = self._plan_launch(tensors, numbers, spare)
+        return launch
 
-    def _prepare(self, tensors: Tensors, numbers: Sequence[Any], spare: Sequence[int]) -> Launch:
+    def _plan_launch(self, tensors: Tensors, numbers: Sequence[Any], spare: Sequence[int]) -> Launch:
         expected = [self.group.steps[index].dtype for index in self.group.tensors]
         if [tensor.dtype for tensor in tensors] != expected or len({tensor.device for tensor in tensors}) > 1:
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
             raise TypeError(f"{self.group.name} takes tensors of {expected} on one device, not {found}")
         if self.group.sums_pixels and not _has_channels_last(tensors):
             return self._summing_afterwards()
-        # A lazy negation, as in the imaginary part of a conjugate, does not show in memory.
         if self.is_generated and all(tensor.numel() and not tensor.is_neg() for tensor in tensors):
             layout = self._layout(tensors)
             if layout.wide not in self._checked:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import choice
+from .. import choice, likeness
 from . import libraries, native
 from .problem import Problem
 
@@ -43,28 +43,20 @@ def prepare(
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """`matmul` for one place in a program, on one device. With `in_place` the bias receives the result.
 
-    A call like the last one goes straight to its kernel, which halves the cost of a tiny product. When the sizes
-    change, only the first place that meets them chooses again.
+    A call like the last one goes straight to its kernel, which halves the cost of a tiny product.
     """
-    last: tuple[Any, Any, Any] = None, None, None
+    last: tuple[Any, ...] = None, None, None, None
 
     def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         nonlocal last
-        out = bias if in_place else None
-        addend = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
-        circumstances = choice.circumstances()
-        signature = a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, addend, circumstances
-        known, problem, run = last
-        if signature == known:
+        out, operands = bias if in_place else None, (a, b) if bias is None else (a, b, bias)
+        situation = bias is None, choice.circumstances()
+        known, is_like, problem, run = last
+        if situation == known and is_like(*operands):
             return run(problem, a, b, bias, out)
         problem = _describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype)
-        chosen_under, run = problem.shortcut
-        if chosen_under == circumstances:
-            result = run(problem, a, b, bias, out)
-        else:
-            result = product(problem, a, b, bias, out)
-            _, run = problem.shortcut = circumstances, product.shortcut(problem, a, b, bias, out)
-        last = signature, problem, run
+        result = product(problem, a, b, bias, out)
+        last = situation, likeness.like(*operands), problem, product.shortcut(problem, a, b, bias, out)
         return result
 
     return matmul

@@ -62,7 +62,6 @@ class Problem:
         self.refusal = self._refusal()
         self.size_class = self._size_class() if self.refusal is None else None
         self.launch: Any = None  # kept here by the native kernel
-        self.shortcut: tuple[Any, Any] = None, None  # and by `prepare`: the circumstances, and the kernel under them
 
     def _result_shape(self) -> tuple[int, ...]:
         """Empty if the operands are not matrices that fit; ATen then has the answer, or the error."""

@@ -56,6 +56,7 @@ class Notes:
     addresses: set[int] = field(default_factory=set)  # what `id` and `hash` gave, which holds in this process alone
     handled: list[Any] = field(default_factory=list)  # the source of each value that has been on the stack
     rows: dict[int, Any] = field(default_factory=dict)  # the symbol for each number of rows among the arguments
+    plain_tensors: set[Any] = field(default_factory=set)  # the sources of the tensors that are of no subclass
     lengths: dict[Any, int] = field(default_factory=dict)  # the most turns of each loop
     blocks: tuple[int, ...] = ()  # the calls of a container's modules that are in progress
 

@@ -13,6 +13,8 @@ from ortmodule.private.names import private
 
 _SYMBOLIC = private("torch._dynamo.pgo.auto_dynamic", "first_sizes")
 _check = private("torch._check", "first_sizes")
+_Attribute = private("torch._dynamo.source.AttrSource", "first_sizes")
+_Item = private("torch._dynamo.source.GetItemSource", "first_sizes")
 _DEEPEST, _MOST_ITEMS = 4, 64
 _LARGEST = 1 << 40  # of a size
 
@@ -51,6 +53,8 @@ def _tensors(x: Any, depth: int) -> Iterator[Tensor]:
 def _share_rows(original: Any, x: Any, tx: Any, **options: Any) -> Any:
     """Arguments with as many rows get one symbol. Of two products of sizes, torch cannot tell which factors match."""
     fake = original(x, tx, **options)
+    if type(x) is Tensor:
+        notes_of(tx.output).plain_tensors.add(options.get("source"))
     if type(x) is Tensor and x.dim() > 1 and current_trace().symbolic_axes(x) and isinstance(fake.shape[0], SymInt):
         _check(fake.shape[0] == notes_of(tx.output).rows.setdefault(len(x), fake.shape[0]))
     # Without a bound, `x[:, 0:]` might not be all of a DTensor, which would then be gathered where eager's is not.
@@ -65,3 +69,17 @@ def _record_sizes(original: Any, tx: Any, name: str, x: Tensor) -> Any:
     if not isinstance(entry.size, tuple) or not (axes := current_trace().symbolic_axes(x)):
         return entry
     return dataclasses.replace(entry, size=tuple(_SYMBOLIC if axis in axes else n for axis, n in enumerate(entry.size)))
+
+
+@corrects("first_sizes", "source.TensorPropertySource.reconstruct")
+def _read_size(original: Any, source: Any, codegen: Any) -> None:
+    """Dynamo switches itself off and on around each size that it reads, in case that runs Python. Mostly it cannot."""
+    output = codegen.tx.output
+    if (
+        source.prop.name == "SIZE"
+        and source.base in notes_of(output).plain_tensors
+        and not output.torch_function_mode_stack
+    ):
+        codegen(_Item(_Attribute(source.base, "shape"), source.idx))
+    else:
+        original(source, codegen)
