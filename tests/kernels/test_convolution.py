@@ -27,11 +27,12 @@ from ortmodule_kernels.matmul.native import _kernel as product_kernel
 F32, BF16 = torch.float32, torch.bfloat16
 TOLERANCES = {F32: 1e-5, BF16: 1e-2}
 
-# batch, channels in and out, height and width, padding: both ways of sharing, several blocks and chunks, and all tails
+# batch, channels in and out, height and width, padding: each way of sharing, several blocks and chunks, and all tails
 PLAIN = [
     (3, 16, 16, (5, 7), (1, 1)),
     (1, 37, 70, (3, 3), (0, 0)),
     (2, 50, 19, (38, 41), (1, 1)),
+    (3, 17, 20, (61, 67), (1, 0)),
     (5, 20, 150, (9, 10), (0, 2)),
     (2, 33, 17, (1, 2), (3, 1)),
 ]
@@ -106,7 +107,7 @@ def test_other_windows(name, dtype, monkeypatch):
     check_other_convolutions(name, dtype)
 
 
-@pytest.fixture(params=[1, 5])
+@pytest.fixture(params=[1, 5, pytest.param(16, marks=pytest.mark.sweep), pytest.param(64, marks=pytest.mark.sweep)])
 def threads(request, monkeypatch):
     """Work is cut for this many, however small it is."""
     monkeypatch.setattr(native, "_PARALLEL_ELEMENTS", 0)

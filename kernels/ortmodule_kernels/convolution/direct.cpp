@@ -309,18 +309,14 @@ __attribute__((noinline)) static void correlate_tile(Vectors<VECTORS>, const Blo
   });
 }
 
-// Adds up `sets` of sums for a vector of filters, and lays them out as torch does.
-static void unpack_filters(const float* sums, i64 width, i64 sets, i64 set_size, float* filters, int lanes,
-                           i64 filter) {
-  for (i64 k = 0; k < filter; k += LANES) {
-    const int count = lanes_of(filter - k);
-    vfloat block[LANES] = {};
-    for (i64 set = 0; set < sets; set++)
-      unrolled<LANES>([&](int i)
-                          INLINE { block[i] += load(sums + set * set_size + (k + least(i, count - 1)) * width); });
-    transpose(block);
-    for (int i = 0; i < lanes; i++) store(filters + i * filter + k, block[i], count);
-  }
+// Adds up `sets` of sums for `count` elements of a vector of filters, and lays them out as torch does.
+static void unpack_filters(const float* sums, i64 width, i64 sets, i64 set_size, float* filters, int lanes, i64 filter,
+                           int count) {
+  vfloat block[LANES] = {};
+  for (i64 set = 0; set < sets; set++)
+    unrolled<LANES>([&](int i) INLINE { block[i] += load(sums + set * set_size + least(i, count - 1) * width); });
+  transpose(block);
+  for (int i = 0; i < lanes; i++) store(filters + i * filter, block[i], count);
 }
 
 extern "C" i64 correlate(const Problem* given, const float* images, const float* grad, float* filters, float* scratch,
@@ -376,13 +372,16 @@ extern "C" i64 correlate(const Problem* given, const float* images, const float*
       }
     }
 #pragma omp barrier
-#pragma omp for schedule(static) nowait
-    for (i64 index = 0; index < p.groups * plan.panels; index++) {
-      const i64 group = index / plan.panels, column = plan.column(index % plan.panels);
-      const i64 width = plan.column(index % plan.panels + 1) - column;
+    const i64 pieces = divide_up(filter, LANES);
+    const Share own(p.groups * plan.panels * pieces);
+    Cursor at(plan.panels, pieces, own.begin);
+    for (i64 index = own.begin, column = 0, width = 0; index < own.end; index++, at.advance()) {
+      if (index == own.begin || !at.x) column = plan.column(at.y), width = plan.column(at.y + 1) - column;
+      const i64 group = at.sample, k = at.x * LANES;
       for (i64 j = 0; j < width; j += LANES)
-        unpack_filters(scratch + group * group_size + column * filter + j, width, sets, set_size,
-                       filters + (group * p.outputs + column + j) * filter, lanes_of(p.outputs - column - j), filter);
+        unpack_filters(scratch + group * group_size + column * filter + k * width + j, width, sets, set_size,
+                       filters + (group * p.outputs + column + j) * filter + k, lanes_of(p.outputs - column - j),
+                       filter, lanes_of(filter - k));
     }
   }
   return 0;

@@ -5,7 +5,7 @@
 // "point". Everything is computed in float32. Define ELEMENT, the type of the images, and SIDE (2 or 4).
 #define OPERAND float
 #include "gemm.h"
-#include "threads.h"
+#include "images.h"
 using namespace gemm;
 
 using Element = ELEMENT;
@@ -214,7 +214,7 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
   const i64 shared_count = shares_filters ? panels : blocks, own_count = shares_filters ? blocks : panels;
   const i64 shared_size = POINTS * (shares_filters ? filter_point : tile_point);
   const i64 own_size = POINTS * (shares_filters ? tile_point : filter_point), sums_size = BLOCK * SUMS;
-  if (!scratch) return shared_count * shared_size + least(threads, own_count) * (own_size + sums_size);
+  if (!scratch) return shared_count * shared_size + threads * (own_size + sums_size);
 
   auto transform_filters = [&](i64 panel, float* to) {
     for (i64 in = 0; in < depth; in++)
@@ -259,19 +259,18 @@ extern "C" i64 convolve(const Image* given, const float* filters, const float* b
   bool finite = true;
 #pragma omp parallel num_threads(threads) reduction(&& : finite)
   {
-    const int worker = omp_get_thread_num(), workers = least(omp_get_num_threads(), own_count);
-    float* own = scratch + shared_count * shared_size + worker * (own_size + sums_size);
+    float* own = scratch + shared_count * shared_size + omp_get_thread_num() * (own_size + sums_size);
 #pragma omp for schedule(static)
     for (i64 s = 0; s < shared_count; s++) transform_piece(shares_filters, s, scratch + s * shared_size);
-    for (i64 o = own_count * worker / workers; worker < workers && o < own_count * (worker + 1) / workers; o++) {
-      transform_piece(!shares_filters, o, own);
-      Upcoming upcoming = shares_filters ? Upcoming(result, batch, tiling, o * BLOCK, BLOCK) : Upcoming();
-      for (i64 s = 0; s < shared_count; s++) {
-        if (shares_filters && s == 1) upcoming = Upcoming(image, batch, tiling, (o + 1) * BLOCK, BLOCK);
-        const float* shared = scratch + s * shared_size;
-        finite &= produce(shares_filters ? o : s, shares_filters ? own : shared, shares_filters ? s : o,
-                          shares_filters ? shared : own, own + own_size, upcoming);
-      }
+    const Share pairs(own_count * shared_count);  // threads that divide a piece's pairs each transform it
+    Upcoming upcoming;
+    for (i64 pair = pairs.begin; pair < pairs.end; pair++) {
+      const i64 o = pair / shared_count, s = pair % shared_count;
+      if (!s || pair == pairs.begin) transform_piece(!shares_filters, o, own);
+      if (shares_filters && s < 2) upcoming = Upcoming(s ? image : result, batch, tiling, (o + s) * BLOCK, BLOCK);
+      const float* shared = scratch + s * shared_size;
+      finite &= produce(shares_filters ? o : s, shares_filters ? own : shared, shares_filters ? s : o,
+                        shares_filters ? shared : own, own + own_size, upcoming);
     }
   }
   return finite;
@@ -283,27 +282,38 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
                          int threads) {
   const Image image = *given, grad = *gradient;
   const Tiling tiling(grad, batch);
-  const i64 chunk = even_block(tiling.count, 128, 1);  // tiles transformed at a time
   const i64 in_panels = divide_up(image.channels, PANEL), out_panels = divide_up(grad.channels, PANEL);
+  const i64 pairs = in_panels * out_panels, set_size = grad.channels * image.channels * TAPS;
+  // With fewer pairs of panels than threads, the tiles are shared out too. Each share sums its own set of filters.
+  const i64 sets = threads < 2 * pairs ? 1 : least(threads / pairs, divide_up(tiling.count, 16));
+  const i64 longest = divide_up(tiling.count, sets), chunk = even_block(longest, 128, 1);  // transformed at a time
   const i64 point = spaced(chunk * PANEL), panel = POINTS * point, sums_size = PANEL * SUMS;
-  if (!scratch) return (in_panels + out_panels) * panel + threads * sums_size;
-  float *inputs = scratch, *grads = inputs + in_panels * panel;
+  const i64 chunk_size = (in_panels + out_panels) * panel, other_sets = sets * chunk_size + threads * sums_size;
+  if (!scratch) return other_sets + (sets - 1) * set_size;
+  auto set_of = [&](i64 set) { return set ? scratch + other_sets + (set - 1) * set_size : filters; };
 
   bool finite = true;
 #pragma omp parallel num_threads(threads) reduction(&& : finite)
-  for (i64 first = 0; first < tiling.count; first += chunk) {
-    float* sums = grads + out_panels * panel + omp_get_thread_num() * sums_size;
-    i64 count = least(tiling.count - first, chunk);
+  for (i64 first = 0; first < longest; first += chunk) {
+    float* sums = scratch + sets * chunk_size + omp_get_thread_num() * sums_size;
 #pragma omp for schedule(static)
-    for (i64 t = 0; t < count; t++) {
-      transform_tile<BT, SPAN>(image, tiling, first + t, inputs + t * PANEL, point, panel);
-      transform_tile<A, SIDE>(grad, tiling, first + t, grads + t * PANEL, point, panel);
+    for (i64 index = 0; index < sets * chunk; index++) {
+      const Share tiles(tiling.count, index / chunk, sets);
+      const i64 t = index % chunk, tile = tiles.begin + first + t;
+      if (tile >= tiles.end) continue;
+      float *inputs = scratch + index / chunk * chunk_size, *grads = inputs + in_panels * panel;
+      transform_tile<BT, SPAN>(image, tiling, tile, inputs + t * PANEL, point, panel);
+      transform_tile<A, SIDE>(grad, tiling, tile, grads + t * PANEL, point, panel);
     }
 #pragma omp for schedule(static)
-    for (i64 task = 0; task < out_panels * in_panels; task++) {
-      i64 out = task / in_panels * PANEL, in = task % in_panels * PANEL, rows = least(grad.channels - out, PANEL);
+    for (i64 task = 0; task < sets * pairs; task++) {
+      const Share tiles(tiling.count, task / pairs, sets);
+      const i64 count = least(tiles.end - tiles.begin - first, chunk), pair = task % pairs;
+      const i64 out = pair / in_panels * PANEL, in = pair % in_panels * PANEL, rows = least(grad.channels - out, PANEL);
+      const float *inputs = scratch + task / pairs * chunk_size, *grads = inputs + in_panels * panel;
       const float *left = grads + out / PANEL * panel, *right = inputs + in / PANEL * panel;
-      auto filter = [&](i64 row, i64 c) { return filters + ((out + row) * image.channels + c) * TAPS; };
+      float* set = set_of(task / pairs);
+      auto filter = [&](i64 row, i64 c) { return set + ((out + row) * image.channels + c) * TAPS; };
       Upcoming nothing;
       for (int p = 0; p < POINTS; p++) {
         for (i64 row = p; row < rows; row += POINTS)
@@ -324,6 +334,14 @@ extern "C" i64 correlate(const Image* given, const Image* gradient, float* filte
         }
       finite = finite && reduce_sum(poison) == 0;
     }
+  }
+  if (sets == 1) return finite;
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (i64 at = 0; at < set_size; at += LANES) {
+    const int lanes = lanes_of(set_size - at);
+    vfloat total = {};
+    for (i64 set = 0; set < sets; set++) total += load(set_of(set) + at, lanes);
+    store(filters + at, total, lanes);
   }
   return finite;
 }
