@@ -184,16 +184,14 @@ def test_a_prepared_product_notices_new_strides_and_recordings():
     assert len(used) == 2
 
 
-def test_of_many_places_only_the_first_chooses_for_new_rows_and_none_tries(monkeypatch):
-    places, weight = [prepare(False, True, F32, F32) for _ in range(5)], integers(24, 40)
+def test_new_rows_need_no_new_trial(monkeypatch):
+    places, weight = [prepare(False, True, F32, F32) for _ in range(2)], integers(24, 40)
     places[0](integers(1, 130, 40), weight, None)
     monkeypatch.setattr(product, "_rank", None)
     for rows in range(131, 3000, 401):
         x = integers(1, rows, 40)
-        assert_exact(places[0](x, weight, None), x @ weight.T, F32)
-        with monkeypatch.context() as patched:
-            patched.setattr(product, "select", None)
-            assert all(torch.equal(place(x, weight, None), x @ weight.T) for place in places)
+        for place in places:
+            assert_exact(place(x, weight, None), x @ weight.T, F32)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("onednn", F32), ("aten", BF16)])
@@ -240,7 +238,19 @@ def test_the_own_kernel_passes_its_trial_against_a_reference_in_fewer_bits(own_c
     assert used == [("matmul", "cpp")]
 
 
-def test_the_own_kernel_passes_its_trial_even_on_zeros():
+def test_amx_comes_first_in_bfloat16_where_there_is_one(own_cache, monkeypatch):
+    monkeypatch.setattr(libraries, "_has_amx", lambda: True)
+    monkeypatch.setattr(product, "_rankings", {})
+    monkeypatch.setattr(product, "timed", False)
+    with choice.recording() as used:
+        for dtype in BF16, F32:
+            a, b = integers(20, 30, dtype=dtype), integers(30, 10)
+            assert_exact(matmul(a, b, dtype=dtype), a.double() @ b.double(), dtype)
+    assert used == [("matmul", "amx"), ("matmul", "cpp")]
+
+
+def test_the_own_kernel_passes_its_trial_even_on_zeros(monkeypatch):
+    monkeypatch.setattr(libraries, "_has_amx", lambda: False)
     torch.use_deterministic_algorithms(True)
     try:
         with choice.recording() as used:

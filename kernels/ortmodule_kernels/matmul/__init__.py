@@ -91,5 +91,7 @@ def _sample(problem: Problem, *tensors: Tensor | None) -> tuple[tuple[Any, ...],
 product = choice.Choice(
     "matmul", libraries.aten, lambda problem, *_: problem.size_class, _sample, exact=libraries.exact, may_draw=False
 )
+# ATen reaches AMX through oneDNN. As the mere reference, it would lose where nothing is timed, or by a slow first call.
+product.candidate("amx", libraries.amx_refusal)(libraries.aten)
 product.candidate("cpp", native.refusal)(native.run)
 product.candidate("onednn", libraries.onednn_refusal)(libraries.onednn)

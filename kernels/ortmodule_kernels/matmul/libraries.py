@@ -1,11 +1,13 @@
 """Products by ATen and by oneDNN."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
+from .. import toolchain
 from . import gpu
 from .problem import Problem
 
@@ -33,12 +35,25 @@ def exact(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tens
     return a.double() @ b.double() + (0 if bias is None else bias)
 
 
+def amx_refusal(problem: Problem, *tensors: Tensor | None) -> str | None:
+    if problem.dtype != torch.bfloat16 or not _has_amx():
+        return "not bfloat16 on a processor with AMX"
+    return problem.refusal if _is_onednn_on() else "oneDNN is off"
+
+
+@functools.cache
+def _has_amx() -> bool:
+    return "amx_bf16" in toolchain.cpu_description().split()
+
+
+def _is_onednn_on() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def onednn_refusal(problem: Problem, *tensors: Tensor | None) -> str | None:
     if problem.dtype != torch.float32 or len(problem.b.shape) != 2:
         return "not float32 by one matrix"  # for 16-bit types ATen calls oneDNN itself
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return "oneDNN is off"
-    return problem.refusal
+    return problem.refusal if _is_onednn_on() else "oneDNN is off"
 
 
 def onednn(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
