@@ -78,6 +78,15 @@ def test_changing_sizes_stay_near_the_peak(arena):
     assert peak <= arena.recent_top < 1.1 * peak
 
 
+@pytest.mark.parametrize(("size", "stays"), [(8, True), (24, False)])
+def test_holes_that_are_too_small_go_back_once_they_waste_much(size, stays):
+    blocks = [large(each * MIB).fill_(1) for _ in range(3) for each in (size, 1)]
+    del blocks[::2]
+    blocks.append(large(3 * size * MIB).fill_(1))
+    assert all(block.all() for block in blocks)
+    assert all(x.all() for x in [large(size * MIB) for _ in range(3)]) == stays  # fresh pages are zero
+
+
 def test_live_tensors_never_overlap_across_threads_or_a_release():
     def churn(seed):
         rng, live = random.Random(seed), {}
