@@ -112,10 +112,10 @@ def _worth_borrowing(node: ir.Node, lender: Cluster, reader: Cluster, fused: Con
     A convolution or a sum over pixels ends a kernel, and the next one often needs the same steps on the same images.
     """
     result = node.outputs[0]
-    if device_of(result) != "cpu" or -1 in (lender.axis, reader.axis) or node in reader.nodes:
+    if device_of(result) != "cpu" or node in reader.nodes or not shape_of(result) == lender.frame == reader.frame:
         return set()
-    if not shape_of(result) == lender.frame == reader.frame:
-        return set()
+    if -1 in (axes := (lender.axis, reader.axis)):
+        return {node} if 1 not in axes and _only_spreads(node, lender) else set()
     known = {value for each in reader.nodes for value in (*inputs_of(each), *each.outputs)} - {result}
     given = {value for each in lender.nodes for value in inputs_of(each) if value.producer() not in lender.nodes}
     is_written = result.is_graph_output() or not all(user in fused for user in result.consumers())
@@ -128,6 +128,13 @@ def _worth_borrowing(node: ir.Node, lender: Cluster, reader: Cluster, fused: Con
         if len(steps) <= _MOST_REPEATED and (not bits or saves_a_write):
             return steps
     return set()
+
+
+def _only_spreads(node: ir.Node, cluster: Cluster) -> bool:
+    """Like an outer product, it makes a whole frame from smaller values that are in memory."""
+    operands = inputs_of(node)
+    is_outside = not any(value.producer() in cluster.nodes for value in operands)
+    return traits_of(node).cheap and is_outside and cluster.frame not in map(shape_of, operands)
 
 
 def _is_sum_on_gpu(node: ir.Node | None) -> bool:

@@ -166,3 +166,15 @@ def test_channels_last_images_between_convolutions():
     layers = [nn.Conv2d(3, 20, 3, bias=False), nn.BatchNorm2d(20), nn.ReLU6(inplace=True), nn.Conv2d(20, 4, 1)]
     forward, _ = check(nn.Sequential(*layers), (torch.randn(2, 3, 7, 7) * 5,), rtol=1e-3, atol=1e-4)
     assert any("hardtanh" in name for name in forward)
+
+
+def test_an_outer_product_is_computed_by_each_kernel_that_needs_it():
+    def gated(column, row, gate, weight):
+        outer = column * row
+        return (((outer * gate).tanh() @ weight) * outer).sum(-1)
+
+    wrapped = ortmodule.ORTModule(model := Function(gated, (300, 1), (1, 256), (300, 256), (256, 256)))
+    with torch.no_grad():
+        torch.testing.assert_close(wrapped(), model(), rtol=1e-3, atol=1e-2)
+    (program,) = ortmodule.explain(wrapped).programs
+    assert [line.partition(" = ")[0].count("v") for line in program.splitlines() if "= fused" in line] == [1, 1]
