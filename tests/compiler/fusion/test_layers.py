@@ -178,3 +178,26 @@ def test_an_outer_product_is_computed_by_each_kernel_that_needs_it():
         torch.testing.assert_close(wrapped(), model(), rtol=1e-3, atol=1e-2)
     (program,) = ortmodule.explain(wrapped).programs
     assert [line.partition(" = ")[0].count("v") for line in program.splitlines() if "= fused" in line] == [1, 1]
+
+
+def through_two_views(h):
+    return (h.view(6, 6) * h.view(6, 6).T).tanh().exp().sqrt()
+
+
+PRODUCTS = {
+    "read once": (lambda h, w: h.tanh().exp().sqrt() @ w, True),
+    "a view is read once": (lambda h, w: h.view(3, 12).tanh().exp().sqrt().view(6, 6) @ w, True),
+    "a view is read later": (lambda h, w: h.tanh().exp().sqrt() @ h.T, False),
+    "a view is a result": (lambda h, w: (h.tanh().exp().sqrt() @ w, h[1:]), False),
+    "two views at once": (lambda h, w: through_two_views(h) @ w, False),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_kernel_writes_over_a_product_only_if_nothing_else_needs_it(name):
+    rest, is_spare = PRODUCTS[name]
+    model = Function(lambda x, w: rest(x @ w, w), (6, 6), (6, 6))
+    with torch.no_grad():
+        torch.testing.assert_close((wrapped := ortmodule.ORTModule(model))(), model())
+    (program,) = ortmodule.wrapper.session_of(wrapped).record.plans[0].programs
+    assert {"spare" in node.attributes for node in program.graph if node.op_type == "FusedGroup"} == {is_spare}
