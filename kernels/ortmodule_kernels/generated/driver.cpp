@@ -23,7 +23,7 @@ struct Range { i64 begin, end; };
 
 enum Status { DONE, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY, NO_STORAGE };
 
-constexpr i64 ROWS_BEFORE_CARRY = 128;  // sums over rows have two levels, which keeps their error small
+constexpr i64 ROWS_BEFORE_CARRY = 32;  // sums over rows have two levels, which keeps their error small
 
 i64 min(i64 a, i64 b) { return a < b ? a : b; }
 
