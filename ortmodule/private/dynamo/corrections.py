@@ -276,13 +276,14 @@ def _scan(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 # On fake tensors torch takes these operators apart before autocast has seen them.
 
 _INTERPOLATIONS = "interpolate", "upsample", "upsample_nearest", "upsample_bilinear"
+_WIDENED_MODES = "nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear"
 
 
 @corrects("cuda_autocast", "utils.run_node")
 def _interpolate(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
     if any(node.target is getattr(torch.nn.functional, name, None) for name in _INTERPOLATIONS):
-        mode = args[3] if len(args) > 3 else kwargs.get("mode")
-        args = args if mode in ("area", "lanczos") else tuple(map(autocast.widened, args))
+        mode = args[3] if len(args) > 3 else kwargs.get("mode", "nearest")
+        args = tuple(map(autocast.widened, args)) if mode in _WIDENED_MODES else args
     return original(tracer, node, args, kwargs, *rest)
 
 
