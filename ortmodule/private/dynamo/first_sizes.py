@@ -20,7 +20,9 @@ _LARGEST = 1 << 40  # of a size
 
 # Graph breaks that a symbolic size cannot have caused.
 REGARDLESS_OF_SIZES = re.compile(
-    r"data.dependent|dynamic shape|generic_jump|\bitem\b|tolist|graph.break|disable|skipped|print|FSDP|autograd", re.I
+    r"data.dependent|dynamic shape|generic_jump|\bitem\b|tolist|graph.break|disable|skipped|print|FSDP|autograd"
+    r"|context.?manager",
+    re.I,
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ortmodule.fallback import is_users
+from ortmodule.fallback import is_ours, is_users
 from ortmodule.private import internals
 from ortmodule.private.dtensor import DTensor
 from ortmodule.private.dynamo import pickling
@@ -53,7 +53,7 @@ def users_line_of(node: fx.Node) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _users_line_in(trace: str) -> str:
-    frames = re.findall(r'File "(.*?)", line (\d+)', trace)
+    frames = [frame for frame in re.findall(r'File "(.*?)", line (\d+)', trace) if not is_ours(frame[0])]
     return ":".join(next((frame for frame in reversed(frames) if is_users(frame[0])), frames[-1] if frames else ()))
 
 
