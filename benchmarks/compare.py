@@ -52,7 +52,7 @@ PARTS = {
     "restart": Part("the warm-up from the cache that `speed` left", measure.start, [["ortmodule"]]),
     "bfloat16": Part("eager and ortmodule under autocast, if the CPU has the instructions", measure.speed, OURS),
     "memory": Part("the peak of a step", measure.peak, [["eager"], ["ortmodule"]]),
-    "recompute": Part("the peak with memory_opt_level=1", measure.peak, [["ortmodule-recompute"]]),
+    "recompute": Part("the peak with memory_opt_level=1 and only the loss", measure.peak, [["ortmodule-least"]]),
     "release": Part("eager and the checkout in --release", measure.speed, OURS),
 }
 

@@ -12,14 +12,14 @@ ALL_WORKLOADS = workloads.WORKLOADS | field.WORKLOADS
 _STACKS = ("layer", "layers", "h", "block")
 
 
-def _own_loss(net: Callable[..., Any], batch: dict[str, Tensor]) -> Tensor:
+def own_loss(net: Callable[..., Any], batch: dict[str, Tensor]) -> Tensor:
     return net(**batch)["loss"]
 
 
 class Job(NamedTuple):
     model: nn.Module
     batch: Callable[[int], dict[str, Tensor]]
-    loss: Callable[[Callable[..., Any], dict[str, Tensor]], Tensor] = _own_loss
+    loss: Callable[[Callable[..., Any], dict[str, Tensor]], Tensor] = own_loss
 
 
 def job(workload: str, depth: int | None = None) -> Job:

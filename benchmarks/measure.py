@@ -38,7 +38,7 @@ from unittest import mock
 os.environ.setdefault("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
 
 import torch
-from jobs import job
+from jobs import job, own_loss
 from workloads import WORKLOADS
 
 WARM_UP = 3
@@ -47,7 +47,7 @@ M_MMAP_THRESHOLD = -3  # of malloc.h
 SETTINGS = {
     "ortmodule": {},
     "ortmodule-loss": {"outputs": ["loss"]},
-    "ortmodule-recompute": {"memory_opt_level": 1},
+    "ortmodule-least": {"memory_opt_level": 1, "outputs": ["loss"]},
     "ortmodule-zeros": {"zero_padding": True},
     "ortmodule-function": {},  # the caller's loss is captured too
     "no-products": {},  # see `aten_products`
@@ -67,14 +67,15 @@ class Options:
     device: str = "cpu"
 
 
-def wrap(name, model):
+def wrap(name, model, loss=own_loss):
     if name == "eager":
         return model
     if name == "compile":
         return torch.compile(model)
     from ortmodule import ORTModule
 
-    return ORTModule(model, **SETTINGS[name])
+    every_output = {} if loss is own_loss else {"outputs": ()}  # the caller's loss needs them
+    return ORTModule(model, **SETTINGS[name] | every_output)
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ class Rival:
     """A model under one wrapper."""
 
     def __init__(self, name, model, loss, options):
-        self.name, self.net, self.loss, self.options = name, wrap(name, model), loss, options
+        self.name, self.net, self.loss, self.options = name, wrap(name, model, loss), loss, options
         if name == "ortmodule-function":
             from ortmodule import ORTFunction
 

@@ -148,7 +148,7 @@ def settings(results):
 def memory(results):
     columns = {"Eager, MiB": Column(results, "memory", "eager", "mb", "{:.0f}")}
     columns["ortmodule"] = memory_of(results, "memory", "ortmodule")
-    columns["With `memory_opt_level=1`"] = memory_of(results, "recompute", "ortmodule-recompute")
+    columns["With both settings"] = memory_of(results, "recompute", "ortmodule-least")
     return by_model(columns, apart=APART[:1])
 
 
