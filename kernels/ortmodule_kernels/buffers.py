@@ -14,7 +14,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -69,6 +69,17 @@ def release() -> None:
         _arena.release()
 
 
+@contextlib.contextmanager
+def exceptional() -> Iterator[None]:
+    """For work that will not be repeated. What it needs is no reason to keep as much memory resident."""
+    before = 0 if _arena is None else _arena.most_lent
+    try:
+        yield
+    finally:
+        if _arena is not None:
+            _arena.most_lent = before
+
+
 class _Lease(weakref.ref):
     """A weak reference to the block that a storage keeps alive, which remembers where the block was."""
 
@@ -89,7 +100,7 @@ class Arena:
         self._holes = [(0, capacity)]  # sorted
         self._leases: dict[int, _Lease] = {}
         self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
-        self._allocations = self._lent = self._most_lent = 0
+        self._allocations = self._lent = self.most_lent = 0
         self._resident = bytearray(capacity // _HUGE_PAGE + 1)  # a flag for each huge page
         self.recent_top = 0
 
@@ -128,11 +139,11 @@ class Arena:
         self._leases[start] = lease
         self.recent_top = max(self.recent_top, lease.end)
         self._lent += padded
-        self._most_lent = max(self._most_lent, self._lent)
+        self.most_lent = max(self.most_lent, self._lent)
         first, last = start // _HUGE_PAGE, (lease.end - 1) // _HUGE_PAGE + 1
         if self._resident.find(0, first, last) >= 0:  # it grows, so the holes that were too small may have to shrink
             self._resident[first:last] = b"\1" * (last - first)
-            allowed = self._most_lent + max(_LEAST_WASTE, _WASTE * self._most_lent)
+            allowed = self.most_lent + max(_LEAST_WASTE, _WASTE * self.most_lent)
             self._give_back(self._resident.count(1) - int(allowed) // _HUGE_PAGE)
         self._allocations += 1
         if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
@@ -174,7 +185,7 @@ class Arena:
 
     def _release_above(self, floor: int) -> None:
         self._give_back(len(self._resident), floor)
-        self.recent_top, self._most_lent = 0, min(self._most_lent, floor)
+        self.recent_top, self.most_lent = 0, min(self.most_lent, floor)
 
     def _give_back(self, pages: int, floor: int = 0) -> None:
         """The highest idle pages go, since they are the last to be used again."""

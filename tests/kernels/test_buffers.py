@@ -80,6 +80,8 @@ def test_changing_sizes_stay_near_the_peak(arena):
 
 @pytest.mark.parametrize(("size", "stays"), [(8, True), (24, False)])
 def test_holes_that_are_too_small_go_back_once_they_waste_much(size, stays):
+    with buffers.exceptional():
+        large(120 * MIB)
     blocks = [large(each * MIB).fill_(1) for _ in range(3) for each in (size, 1)]
     del blocks[::2]
     blocks.append(large(3 * size * MIB).fill_(1))
