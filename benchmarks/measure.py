@@ -74,8 +74,8 @@ def wrap(name, model, loss=own_loss):
         return torch.compile(model)
     from ortmodule import ORTModule
 
-    every_output = {} if loss is own_loss else {"outputs": ()}  # the caller's loss needs them
-    return ORTModule(model, **SETTINGS[name] | every_output)
+    needed = () if loss is own_loss else ("outputs",)  # by a loss that the caller computes
+    return ORTModule(model, **{key: x for key, x in SETTINGS[name].items() if key not in needed})
 
 
 @contextlib.contextmanager
