@@ -10,6 +10,11 @@ def column_and_row_plan():
     return {f"model.layers.*.{name}": style for name, style in layer.items()}
 
 
+def loss_plan():
+    """The logits stay sharded for `loss_parallel`."""
+    return column_and_row_plan() | {"lm_head": parallel.ColwiseParallel(use_local_output=False)}
+
+
 def sequence_plan():
     """The residual stream is a DTensor, and the logits stay sharded for `loss_parallel`."""
     along = dict(output_layouts=Shard(1), use_local_output=False)

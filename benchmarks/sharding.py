@@ -1,30 +1,28 @@
 #!/usr/bin/env python3
 """A small Llama under each way of sharding, in eager and wrapped. Each rank is a process with one thread, on gloo.
 
-    sharding.py speed  [WAY ...] [--dense] [--steps N] [--cpu-clock]
-    sharding.py memory [WAY ...] [--dense]
-    sharding.py plan   [--layers N]
+    sharding.py compare [WAY ...] [--dense] [--rows N] [--steps N] [--cpu-clock]
+    sharding.py plan    [--layers N]
 
-speed   Eager and the wrapper take turns on the same batches. `speedup` is the median over the steps of eager time /
-        wrapper time, for forward and backward on the slowest rank. `kept` is that over the speed-up of `whole`, the
-        model without sharding, which runs first.
-memory  The highest peak of resident memory on any rank, in a step after the warm-up, above what the process held
-        before the model was built. Each wrapper has processes of its own, and batches with twice the rows.
-plan    A Llama of 70 billion parameters on meta tensors, as one of 64 ranks of a fake process group: the seconds to
-        capture and plan it, and its collectives beside eager's.
+compare  `*_mb` is the highest peak of resident memory on any rank, in a step after the warm-up, above what the
+         process held before the model was built. Then eager and the wrapper take turns on the same batches. `speedup`
+         is the median over the steps of eager time / wrapper time, for forward and backward on the slowest rank.
+         `kept` is that over the speed-up of `whole`, the model without sharding, which runs first. Moving weights and
+         gradients takes both the same time, whatever the batch, so `kept` grows with --rows.
+plan     A Llama of 70 billion parameters on meta tensors, as one of 64 ranks of a fake process group: the seconds to
+         capture and plan it, and its collectives beside eager's.
 
-Batches are padded and half of their tokens have a label; with --dense, neither. The ZeRO ways need DeepSpeed, and run
-when they are named. `mesh` takes four processes, and the others two.
+Batches are padded and half of their tokens have a label; with --dense, neither. The ZeRO ways need DeepSpeed. `mesh`
+takes four processes, and runs only when it is named. Linux only.
 """
 
 import argparse
-import collections
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -33,21 +31,27 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers as hf
-from llama_plans import column_and_row_plan, sequence_plan
-from measure import M_MMAP_THRESHOLD, WARM_UP, resident, without_padding, wrap
+from llama_plans import column_and_row_plan, loss_plan, sequence_plan
+from measure import M_MMAP_THRESHOLD, resident, wrap
+from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import loss_parallel, parallelize_module
-from workloads import instruction_batch
+from transformers import LlamaForCausalLM
 
-SMALL = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_key_value_heads=4, vocab_size=49152)
+from ortmodule import explain
+
+SMALL = dict(hidden_size=256, intermediate_size=768, num_attention_heads=4, num_key_value_heads=2, vocab_size=8192)
 LARGE = dict(
     hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8, vocab_size=128256
 )
+LENGTH, WARM_UP = 256, 2
+M_TRIM_THRESHOLD = -1  # of malloc.h
 
 
-def llama(sizes=SMALL, layers=8):
+def llama(sizes=SMALL, layers=4):
     torch.manual_seed(0)
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=layers, use_cache=False))
+    return LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=layers, use_cache=False))
 
 
 def line():
@@ -81,30 +85,70 @@ def by_deepspeed(stage):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__.clear()  # so that it communicates by gloo, as the other ways do
-        model, zero = wrapped(llama()), dict(stage=stage, reduce_bucket_size=10**7, allgather_bucket_size=10**7)
+        model, zero = wrapped(llama()), dict(stage=stage, reduce_bucket_size=10**6, allgather_bucket_size=10**6)
         config = dict(train_micro_batch_size_per_gpu=1, zero_optimization=zero, zero_allow_untested_optimizer=True)
         return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), config=config)[0]
 
     return build
 
 
+class FirstHalf(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = llama(layers=2).model
+        self.body.norm = nn.Identity()
+
+    def forward(self, ids, attention_mask, labels):
+        return self.body(ids, attention_mask).last_hidden_state
+
+
+class SecondHalf(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rest = llama(layers=2)
+        self.rest.model.embed_tokens = None
+
+    def forward(self, hidden, attention_mask, labels):
+        output = self.rest(inputs_embeds=hidden, attention_mask=attention_mask, labels=labels)
+        return output.loss, output.logits
+
+
+class Pipeline(nn.Module):
+    def __init__(self, wrapped):
+        super().__init__()
+        self.module = wrapped(SecondHalf() if dist.get_rank() else FirstHalf())
+        stage = PipelineStage(self.module, dist.get_rank(), 2, torch.device("cpu"))
+        self.schedule = Schedule1F1B(stage, n_microbatches=2, loss_fn=lambda results, _: results[0])
+
+    def forward_and_backward(self, input_ids, **others):
+        first = [] if dist.get_rank() else [input_ids]
+        self.schedule.step(*first, target=others["labels"], return_outputs=False, **others)
+
+
 # Each builds a model from a function that wraps one.
 WAYS = {
     "whole": lambda wrapped: wrapped(llama()),
-    "ddp": lambda wrapped: torch.nn.parallel.DistributedDataParallel(wrapped(llama())),
+    "ddp": lambda wrapped: nn.parallel.DistributedDataParallel(wrapped(llama())),
     "fsdp": lambda wrapped: wrapped(by_layer(llama(), line())),
     "tensor": lambda wrapped: wrapped(parallelize_module(llama(), line(), column_and_row_plan())),
+    "loss": lambda wrapped: wrapped(parallelize_module(llama(), line(), loss_plan())),
     "sequence": lambda wrapped: wrapped(parallelize_module(llama(), line(), sequence_plan())),
     "tp_plan": by_transformers,
+    "pipeline": Pipeline,
     "mesh": on_two_dimensions,
+    **{f"zero{stage}": by_deepspeed(stage) for stage in (1, 2, 3)},
 }
-ZERO = {f"zero{stage}": by_deepspeed(stage) for stage in (1, 2, 3)}
 
 
-def batch(step, args, rows=1):
-    """All ranks get the same one, so that none waits for another's longer rows. Its length is even."""
-    inputs = without_padding(instruction_batch(step)) if args.dense else instruction_batch(step)
-    return {name: torch.cat([x[:, : x.shape[1] // 2 * 2]] * rows) for name, x in inputs.items()}
+def batch(step, args):
+    """All ranks get the same one, so that none waits for another's longer rows. A pipeline needs a fixed length."""
+    generator = torch.Generator().manual_seed(step)
+    ids = torch.randint(SMALL["vocab_size"], (args.rows, LENGTH), generator=generator)
+    lengths = torch.randint(LENGTH // 4, LENGTH + 1, (args.rows, 1), generator=generator)
+    if args.dense:
+        return dict(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids)
+    mask, is_prompt = torch.arange(LENGTH) < lengths, torch.arange(LENGTH) < lengths // 2
+    return dict(input_ids=ids, attention_mask=mask.long(), labels=ids.masked_fill(is_prompt | ~mask, -100))
 
 
 def timed_step(net, inputs, clock=time.perf_counter):
@@ -113,8 +157,11 @@ def timed_step(net, inputs, clock=time.perf_counter):
     dist.barrier()
     start = clock()
     with loss_parallel():
-        loss = net(**inputs).loss
-        net.backward(loss) if is_engine else loss.backward()
+        if isinstance(net, Pipeline):
+            net.forward_and_backward(**inputs)
+        else:
+            loss = net(**inputs).loss
+            net.backward(loss) if is_engine else loss.backward()
     seconds = clock() - start
     if is_engine:
         net.step()
@@ -126,65 +173,77 @@ def on_worst_rank(figure):
     return most.item()
 
 
-def build(way, wrapper):
-    return (WAYS | ZERO)[way](lambda model: wrap(wrapper, model))
+def warmed_up(way, wrapper, args, steps=WARM_UP):
+    net = WAYS[way](lambda model: wrap(wrapper, model))
+    for step in range(steps):
+        timed_step(net, batch(step, args))
+    return net
 
 
-def speed_of(way, args):
-    from ortmodule import explain
-
-    nets, times = {name: build(way, name) for name in ("eager", "ortmodule")}, collections.defaultdict(list)
-    clock = time.process_time if args.cpu_clock else time.perf_counter
-    for step in range(WARM_UP + args.steps):
-        for name in list(nets)[:: -1 if step % 2 else 1]:
-            seconds = timed_step(nets[name], batch(step, args), clock)
-            times[name] += [seconds] * (step >= WARM_UP)
-    speedup = statistics.median(a / b for a, b in zip(times["eager"], times["ortmodule"]))
-    row = {f"{name}_ms": round(1e3 * statistics.median(own)) for name, own in times.items()}
-    return row | {"speedup": round(speedup, 2), "share": round(explain(nets["ortmodule"]).share, 2)}
-
-
-def peak_of(way, args):
+def with_peak(way, wrapper, args):
+    """Meanwhile, malloc gives each freed tensor back to the system."""
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 65536)
     before = resident("RssAnon")
-    net = build(way, args.wrapper)
-    for step in range(2):
-        timed_step(net, batch(step, args, rows=2))
-    net.zero_grad()
+    (net := warmed_up(way, wrapper, args)).zero_grad()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    timed_step(net, batch(2, args, rows=2))
-    return {f"{args.wrapper}_mb": round(on_worst_rank(resident("VmHWM") - resident("RssFile") - before) / 2**20)}
+    timed_step(net, batch(WARM_UP, args))
+    peak = on_worst_rank(resident("VmHWM") - resident("RssFile") - before)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # where both end up when malloc is left alone
+    libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+    return net, {f"{wrapper}_mb": round(peak / 2**20)}
 
 
-def as_rank(args):
+def eager_peak(way, args):
+    return with_peak(way, "eager", args)[1]
+
+
+def peak_and_speed(way, args):
+    ours, row = with_peak(way, "ortmodule", args)
+    timed_step(ours, batch(0, args))
+    nets, times = {"eager": warmed_up(way, "eager", args, steps=1), "ortmodule": ours}, {"eager": [], "ortmodule": []}
+    clock = time.process_time if args.cpu_clock else time.perf_counter
+    for step in range(args.steps):
+        for name in list(nets)[:: -1 if step % 2 else 1]:
+            times[name].append(timed_step(nets[name], batch(step, args), clock))
+    speedup = statistics.median(a / b for a, b in zip(times["eager"], times["ortmodule"]))
+    row |= {f"{name}_ms": round(1e3 * statistics.median(own)) for name, own in times.items()}
+    share = explain(ours.module if isinstance(ours, Pipeline) else ours).share
+    return row | {"speedup": round(speedup, 2), "share": round(share, 2)}
+
+
+def as_rank(rank, ranks, folder, measure, way, args):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.dup2(2, 1)  # libraries print
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    for way in args.ways:
-        row = (speed_of if args.what == "speed" else peak_of)(way, args)
-        if dist.get_rank() == 0:
-            print(json.dumps(row), flush=True)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    Path(folder, str(rank)).write_text(json.dumps(measure(way, args)))
     dist.destroy_process_group()
 
 
-def launch(way, args, *options):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    options += ("--steps", str(args.steps), *["--dense"] * args.dense, *["--cpu-clock"] * args.cpu_clock)
-    command = [sys.executable, *torchrun, f"--nproc-per-node={4 if way == 'mesh' else 2}", __file__, args.what, way]
-    environment = os.environ | {"DS_ACCELERATOR": "cpu"}
-    done = subprocess.run([*command, *options], capture_output=True, text=True, env=environment)
-    if done.returncode:
-        sys.exit(f"{way} failed:\n{done.stderr[-3000:]}")
-    return json.loads([text for text in done.stdout.splitlines() if text.startswith("{")][-1])
+def launch(measure, way, args):
+    """In new processes. Forked, they need not import the libraries again."""
+    ranks = 4 if way == "mesh" else 2
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(as_rank, (ranks, folder, measure, way, args), ranks, start_method="fork")
+        return json.loads(Path(folder, "0").read_text())
+
+
+def compare(ways, args):
+    rows = {}
+    for way in dict.fromkeys(["whole", *ways]):
+        if way.startswith("zero"):
+            os.environ["DS_ACCELERATOR"] = "cpu"
+            importlib.import_module("deepspeed")
+        rows[way] = row = {"way": way} | launch(eager_peak, way, args) | launch(peak_and_speed, way, args)
+        print(json.dumps(row | {"kept": round(row["speedup"] / rows["whole"]["speedup"], 2)}), flush=True)
 
 
 def plan(layers):
     """Eight ranks share each layer, and there are eight such groups."""
     from torch.distributed.tensor.debug import CommDebugMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    from ortmodule import explain
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=64)
     mesh = dist.init_device_mesh("cpu", (8, 8), mesh_dim_names=("data", "tensor"))
@@ -209,32 +268,24 @@ def plan(layers):
 
 
 def main():
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
+    usual = [way for way in WAYS if way != "mesh" and (has_deepspeed or not way.startswith("zero"))]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory", "plan"])
-    parser.add_argument("ways", nargs="*", default=list(WAYS), metavar="WAY", help=", ".join(WAYS | ZERO))
+    parser.add_argument("what", choices=["compare", "plan"])
+    parser.add_argument("ways", nargs="*", default=usual, metavar="WAY", help=", ".join(WAYS))
     parser.add_argument("--dense", action="store_true", help="batches with no padding and no ignored label")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--rows", type=int, default=8, help=f"of {LENGTH} tokens, for each rank")
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--cpu-clock", action="store_true", help="for a busy machine; waiting is then not counted")
     parser.add_argument("--layers", type=int, default=80)
-    parser.add_argument("--wrapper", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := set(args.ways) - set(WAYS | ZERO):
+    if unknown := set(args.ways) - set(WAYS):
         parser.error(f"there is no way named {unknown.pop()}")
-    if args.what == "plan":
+    if args.what == "compare":
+        compare(args.ways, args)
+    else:
         print(json.dumps(row := plan(args.layers)))
         sys.exit("more collectives than eager" if row["collectives"] > row["eager_collectives"] else 0)
-    elif "RANK" in os.environ:
-        as_rank(args)
-    elif args.what == "memory":
-        for way in args.ways:
-            rows = [launch(way, args, "--wrapper", name) for name in ("eager", "ortmodule")]
-            print(json.dumps({"way": way} | rows[0] | rows[1]), flush=True)
-    else:
-        rows = {}
-        for way in dict.fromkeys(["whole", *args.ways]):
-            rows[way] = launch(way, args)
-            kept = round(rows[way]["speedup"] / rows["whole"]["speedup"], 2)
-            print(json.dumps({"way": way} | rows[way] | {"kept": kept}), flush=True)
 
 
 if __name__ == "__main__":
