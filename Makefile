@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP_TESTS := tests/kernels tests/amp/test_multi_tensor.py tests/compiler/skipping/test_*_kernels.py tests/compiler/fusion/test_layers.py tests/compiler/fusion/test_edges.py \
 	-k "not triton and not flash"
 
-.PHONY: model-table docs demo test test-cpus lint sweep sanitize operators benchmark gpu-rehearsal gpu-check test-oldest test-newest
+.PHONY: model-table docs demo test test-cpus lint sweep sanitize operators benchmark gpu-rehearsal gpu-check test-oldest test-newest test-deepspeed
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -60,6 +60,12 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q -e ".[dev]" "torch==2.11.*"
 	OMP_WAIT_POLICY=passive .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+# Apart, since accelerate imports DeepSpeed wherever it is installed, which would slow and change the other tests.
+test-deepspeed:
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/pip install -q -e ".[dev]" deepspeed
+	OMP_WAIT_POLICY=passive .venv-deepspeed/bin/python -m pytest -q -m sweep tests/sharding -k "deepspeed or zero" $(ARGS)
 
 .venv/%.done: pyproject.toml
 	@echo "Installing ortmodule[$*] into .venv; the first time, this takes a few minutes"
