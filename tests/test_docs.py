@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SCRIPTS = {page.name: "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)) for page in PAGES}
 # These download a model, or change the whole process.
-APART = [name for name, script in SCRIPTS.items() if re.search(r"from_pretrained|\.legacy|@register_", script)]
+APART = [name for name, text in SCRIPTS.items() if re.search(r"from_pretrained|\.legacy|@register_|init_process", text)]
 
 
 class Model(torch.nn.Linear):
@@ -44,7 +44,9 @@ def test_samples_run(page, tmp_path, monkeypatch):
 def test_samples_run_in_a_process_of_their_own(page, tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))}
     (tmp_path / "sample.py").write_text(SCRIPTS[page])
-    subprocess.run([sys.executable, "sample.py"], cwd=tmp_path, env=environment, check=True)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher = torchrun if "init_process" in SCRIPTS[page] else []
+    subprocess.run([sys.executable, *launcher, "sample.py"], cwd=tmp_path, env=environment, check=True)
 
 
 @pytest.mark.parametrize("package", ["ortmodule", "ortmodule.optim", "ortmodule.amp", "graph_transformers"])

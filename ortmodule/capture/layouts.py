@@ -1,7 +1,8 @@
-"""How the gradients of a graph's inputs lie in memory in eager. That follows from each operator's backward, and from
-how the gradients of the results lie, so Dynamo's graph is run forward and backward on fake tensors to find out.
+"""How the gradients of a graph's inputs lie in memory in eager, and when they are complete. That follows from each
+operator's backward, and from the gradients of the results, so Dynamo's graph is run on fake tensors to find out.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ortmodule.capture.symbols import memory_order
-from ortmodule.graph.compiled import Boundary, Output
+from ortmodule.graph.compiled import Boundary, Output, Reader, root_of
+from ortmodule.private import internals
 from ortmodule.private.dynamo.traced import Traced
 from ortmodule.private.fakes import FakeTensorMode
 
@@ -54,15 +57,44 @@ class GradientLayouts:
             self._known[arrived] = {} if search.exception() else search.result()  # a backward may need real data
         return self._known[arrived]
 
+    def first_readers(self, weights: Sequence[int]) -> list[Reader]:
+        """Of the inputs at these indices, in the order of forward."""
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self._find_readers, weights).result()
+
+    def _run_forward(self) -> tuple[list[Any], list[Any], Sequence[Any]]:
+        """The arguments, what they have become, and the results."""
+        arguments = [make() for make in self.makers or ()]
+        written = {update.position for update in self._boundary.updates}
+        given = [x.clone() if position in written else x for position, x in enumerate(arguments)]
+        with contextlib.ExitStack() as stack:
+            for device, dtype in self._autocasts.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            return arguments, given, self._traced.module.forward(*given)
+
+    def _find_readers(self, weights: Sequence[int]) -> list[Reader]:
+        boundary = self._boundary
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+            arguments, given, results = self._run_forward()
+        ends = [(r.index, y) for r, y in zip(map(root_of, boundary.results), results) if type(r) is Output]
+        reached_by = collections.defaultdict(set)
+        for output, y in [*ends, *((update.index, given[update.position]) for update in boundary.updates)]:
+            for node in internals.nodes_behind([getattr(y, "grad_fn", None)]):
+                reached_by[node].add(output)
+        inputs = {id(arguments[boundary.positions[index]]): index for index in weights}
+        readers, covered = [], collections.defaultdict[int, set[int]](set)
+        for node in sorted(reached_by, key=internals.node_number):
+            read = (inputs.get(id(getattr(following, "variable", node))) for following, _ in node.next_functions)
+            if new := [i for i in dict.fromkeys(read) if i is not None and not reached_by[node] <= covered[i]]:
+                readers.append(Reader(new, sorted(reached_by[node])))
+                for index in new:
+                    covered[index] |= reached_by[node]
+        return readers
+
     def _find(self, arrived: Mapping[int, _Layout]) -> dict[int, list[int]]:
-        boundary, module = self._boundary, self._traced.module
+        boundary = self._boundary
         with FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
-            arguments = [make() for make in self.makers or ()]
-            written = {update.position for update in boundary.updates}
-            with contextlib.ExitStack() as stack:
-                for device, dtype in self._autocasts.items():
-                    stack.enter_context(torch.autocast(device, dtype))
-                results = module.forward(*(x.clone() if i in written else x for i, x in enumerate(arguments)))
+            arguments, _, results = self._run_forward()
             ends = [(y, result) for y, result in zip(results, boundary.results) if _requires_grad(y)]
             given = {y: arrived[r.index].like(y) for y, r in ends if type(r) is Output and r.index in arrived}
             given = given or {y: y.new_empty(y.shape) for y, _ in ends}  # the results are views of what arrived

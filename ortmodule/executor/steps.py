@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graph_transformers.facts import facts
 from ortmodule.executor import custom_gradient  # noqa: F401  (fills the table)
+from ortmodule.executor.arrivals import Gates
 from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpoint
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
@@ -19,7 +20,6 @@ from ortmodule.graph.compiled import Compiled, Stage
 from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of
 from ortmodule.operators.shortcuts import closed_routes, watches_among
 from ortmodule.private import internals
-from ortmodule.private.dtensor import has_peers
 
 _Orders = tuple[tuple[int, tuple[int, ...]], ...]  # inputs, each with an order of axes
 # From the strides of the gradients that have arrived, by output, to the order of axes that eager gives each input's
@@ -68,7 +68,7 @@ class TrainingStep:
         self.forward = _forward_range(plan, results, saved)
         self.replay = Replay(plan, self.forward, self.inputs, saved)
         self.saved = [plan.values[name] for stage in stages for name in stage.saved]
-        self._has_peers = has_peers()
+        self.gates: Gates | None = None
         self.watches = watches_among(plan.values[name] for name in dict.fromkeys(saved))
         self.stages = [_StageRunner(plan, stages, index, orders_in_eager) for index in range(len(stages))]
 
@@ -99,17 +99,19 @@ class TrainingStep:
         # Detached, a result shares its version counter with what backward saved, and is no view in autograd's eyes.
         outputs = [x.detach() if isinstance(x := values[name], Tensor) else x for name in self.outputs]
         tokens: dict[tuple[int, int], Tensor] = {}
+        gates: list[list[Tensor]] = [[] for _ in self.stages]
         for own, runner in enumerate(self.stages):
             stage = runner.stage
+            if self.gates:
+                self.gates.add_before(own, inputs, gates)
             results = _apply_stage(
                 (runner, values, outputs, call),
                 *[inputs[index] for index in stage.inputs],
                 *[outputs[index] for index in stage.inner_outputs],
                 *[tokens[own, receiver] for receiver in stage.sends],
                 *[inputs[index] for index in stage.holds],
+                *gates[own],
             )
-            if self._has_peers:  # DeepSpeed pairs the ranks' gradients by the order in which they come
-                internals.accumulate_in_order(results[0].grad_fn)
             for index, result in zip(stage.outputs, results):
                 outputs[index] = views.pop(index)(outputs) if index in views else result
             for sender, token in zip(stage.receives, results[len(stage.outputs) :]):
@@ -162,13 +164,13 @@ class Backward(torch.autograd.Function):
                 token.carried = None
         if values:
             values = runner.run(ctx, values)
-        return (
+        found = (
             None,
             *map(values.get, stage.inputs.values()),
             *map(values.get, stage.inner_outputs.values()),
             *[_carry({name: values[name] for name in names if name in values}, to) for names, to in runner.sends],
-            *[None] * len(stage.holds),
         )
+        return found + (None,) * (len(ctx.needs_input_grad) - len(found))  # for what it only holds back
 
 
 _apply_stage = internals.plain_apply(Backward)

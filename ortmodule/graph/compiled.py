@@ -1,7 +1,7 @@
 """`Compiled`: all that a call needs in order to run, as plain data. `serialization.py` writes and reads it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -69,6 +69,7 @@ class Boundary:
     grad_mode: bool | None  # what the graph leaves it at, if it changes it
     unwrapped: dict[int, Unwrapped] = field(default_factory=dict)  # by position
     has_shards: bool = False  # whether it has any of those, or computes with DTensors inside
+    hidden_move: str = ""  # the user's line at which an operator redistributes its operands by itself
 
 
 def root_of(result: Any) -> Any:
@@ -96,6 +97,13 @@ class Stage:
     def leaving(self) -> list[str]:
         sent = [name for names in self.sends.values() for name in names]
         return [*self.inputs.values(), *self.inner_outputs.values(), *sent]
+
+
+class Reader(NamedTuple):
+    """A node of eager's autograd graph, which for some of the `outputs` is the first to read these `inputs`."""
+
+    inputs: list[int]
+    outputs: list[int]  # those that lead to it
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ The graph is right as it stands. A step only saves work, by declaring the route 
 """
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -22,6 +22,7 @@ from ortmodule.graph.builder import Builder
 from ortmodule.graph.values import HOST, INT64, Type, name_of, operator_of
 from ortmodule.operators.table import Call, binder, kernel, traits
 from ortmodule.private import internals
+from ortmodule.private.hooks import only_starts_backward
 
 _WATCH, _ROUTE = "ortmodule::Watch", "ortmodule::Route"
 
@@ -64,7 +65,7 @@ class Watch:
     def __init__(self, positions: Sequence[int], history: _History) -> None:
         self._positions, self._history = positions, history
         self._results: list[weakref.ref[Tensor]] = []
-        self._hooks: list[tuple[Collection[Any], int]] = []  # autograd's own tables, and how many of ours each holds
+        self._hooks: list[tuple[Mapping[int, Any], int]] = []  # autograd's own tables, and how many of ours each holds
 
     def show(self, results: Sequence[Any]) -> None:
         for x in map(results.__getitem__, self._positions):
@@ -82,7 +83,7 @@ class Watch:
             bool(self._results)
             and not self._history.has_second_loss
             and internals.backward_is_complete()
-            and all(len(hooks) == ours for hooks, ours in self._hooks)
+            and all(sum(not only_starts_backward(x) for x in hooks.values()) == ours for hooks, ours in self._hooks)
             and not any((x := result()) is not None and x.retains_grad for result in self._results)
         )
         return self._history.went_direct

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +35,12 @@ _unset_fake = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
 _leaves, _unflatten = (private(f"torch.utils._pytree.tree_{name}") for name in ("leaves", "unflatten"))
 _CONVERSIONS = "_api._FromTorchTensor", "_api._ToTorchTensor", "_redistribute.Redistribute"
 _FUNCTIONS = [private(f"{_TENSOR}.{name}", _FEATURE) for name in _CONVERSIONS]
-_MOVES = ("from_local", "to_local", "redistribute", "full_tensor")
+REDISTRIBUTING = ("redistribute", "full_tensor")
+_MOVES = ("from_local", "to_local", *REDISTRIBUTING)
+_PASSING = re.compile(  # the autograd nodes of views, casts and changes of placement
+    r"(T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Expand|Slice|Select|(Uns|S)queeze|Alias|Clone|ToCopy"
+    r"|Redistribute|_FromTorchTensor)Backward\d*|.*AccumulateGrad"
+)
 _COMMUNICATING = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d")
 
 _PUBLIC, _FIELDS = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}, ("dim", "reduce_op")
@@ -53,6 +59,25 @@ def communicates(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
     return any(type(x) is DTensor or is_group(x) for x in inputs) or any(n.startswith(_COMMUNICATING) for n in names)
 
 
+def name_of(node: torch.fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def is_distributed(node: torch.fx.Node) -> bool:
+    """Whether it may communicate, in forward or in backward."""
+    examples = _leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)])
+    return DTensor in map(type, examples) or str(node.target).startswith(_COMMUNICATING)
+
+
+def passes_sums_on(function: Any) -> bool:
+    """Whether an autograd node takes a gradient that is still a partial sum."""
+    return function is None or bool(_PASSING.fullmatch(function.name()))
+
+
+def can_leave_graph(x: Any, meshes: Sequence[Any]) -> bool:
+    return x.device_mesh in meshes and all(map(plain_form_of, x.placements))
+
+
 def only_moves(module: torch.fx.GraphModule) -> bool:
     """Whether a graph only changes placements, or looks up rows for another that does, as a style's hooks do.
 
@@ -60,7 +85,7 @@ def only_moves(module: torch.fx.GraphModule) -> bool:
     """
     calls = [(node, node.meta.get("example_value")) for node in module.graph.nodes if node.op.startswith("call")]
     return all(
-        str(getattr(node.target, "__name__", node.target)).endswith(_MOVES) or is_masked(x)
+        name_of(node).endswith(_MOVES) or is_masked(x)
         for node, x in calls
         if node.all_input_nodes and not isinstance(x, torch.SymInt | torch.Size)
     ) and any(type(node.meta.get("example_value")) is DTensor for node in module.graph.nodes)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -61,7 +61,7 @@ _is_transforming = private("torch._C._are_functorch_transforms_active")
 _is_jit_tracing = private("torch._C._is_tracing")
 _is_fx_tracing = private("torch.fx._symbolic_trace.is_fx_symbolic_tracing")
 _has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
-for _name in ("_version", "_base", "_backward_hooks", "_is_zerotensor"):
+for _name in ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_is_zerotensor"):
     private(f"torch.Tensor.{_name}")
 private("torch.autograd.forward_ad._current_level")
 
@@ -117,9 +117,14 @@ def backward_caller() -> FrameType | None:
 
 def backward_nodes(caller: FrameType) -> set[Any]:
     roots = caller.f_locals[caller.f_code.co_varnames[0]]
-    pending, found = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots], set()
+    return nodes_behind([root.grad_fn if isinstance(root, Tensor) else root.node for root in roots])
+
+
+def nodes_behind(roots: Iterable[Any], since: int = 0) -> set[Any]:
+    """These autograd nodes and all that they lead to, down to the number `since`."""
+    pending, found = list(roots), set()
     while pending:
-        if (node := pending.pop()) is not None and node not in found:
+        if (node := pending.pop()) is not None and node not in found and node_number(node) >= since:
             found.add(node)
             pending += [following for following, _ in node.next_functions]
     return found
@@ -135,11 +140,11 @@ def run_when_ready(node: Any) -> None:
         node._set_sequence_nr(node._sequence_nr() + (1 << 62))
 
 
-def accumulate_in_order(node: Any) -> None:
-    """Of the inputs of `node`. Leaves all have the highest number, and autograd takes equal ones in no plain order."""
-    for place, (following, _) in enumerate(node.next_functions if node else ()):
-        if hasattr(following, "variable"):
-            following._set_sequence_nr((1 << 64) - 1 - place)
+def accumulate_in_order(weights: Iterable[Tensor]) -> None:
+    """If several are ready at once. Leaves all have the highest number, and autograd takes equals in no plain order."""
+    for place, weight in enumerate(weights):
+        node: Any = torch.autograd.graph.get_gradient_edge(weight).node
+        node._set_sequence_nr((1 << 64) - 1 - place)
 
 
 def result_shape(node: Any) -> Sequence[int]:

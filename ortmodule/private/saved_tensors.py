@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortmodule.fallback import Uncapturable
 from ortmodule.private import internals
-from ortmodule.private.dtensor import local_of
+from ortmodule.private.dtensor import is_group, local_of
 from ortmodule.private.dynamo.subgraphs import is_checkpoint
 from ortmodule.private.fakes import HigherOrderOperator, enable_python_dispatcher, fake_like
 
@@ -63,6 +63,41 @@ def saved_storages(module: fx.GraphModule) -> set[StorageWeakRef]:
         if isinstance(node.target, HigherOrderOperator):
             saved += _examples(node.all_input_nodes)
     return set(map(storage_of, saved))
+
+
+def count_until_last_saving(nodes: Sequence[fx.Node]) -> int:
+    """How many of a graph's calls have run when eager has saved all that it saves. The last node is the output."""
+    last = max((time for time, _ in _saved_by_eager(_examples(nodes[-1].all_input_nodes))), default=-1)
+    sees_checkpoints = internals.checkpoint_pack_hook() is not None  # one inside another saves only before it runs
+    count, is_found, seen = 0, last < 0, set[int]()
+    for number, node in enumerate(nodes, 1):
+        examples = [x for x in _examples([node]) if id(x) not in seen]
+        seen.update(map(id, examples))
+        times = [x.grad_fn._sequence_nr() for x in examples if x.grad_fn]
+        # A later write gives an example a later number, so the first that is late enough may be too early.
+        if times and (max(times) <= last or not is_found):
+            count, is_found = number, max(times) >= last
+        if times and isinstance(node.target, HigherOrderOperator) and not (sees_checkpoints and is_checkpoint(node)):
+            count = number
+    return count
+
+
+def is_stand_in(node: fx.Node) -> bool:
+    return any(getattr(x.grad_fn, "_forward_cls", None) is StandIn for x in _examples([node]))
+
+
+def renew_examples(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Runs every node on fake tensors, as Dynamo would have without stand-ins."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    arguments = [x if is_group(x) else node.meta["example_value"] for x, node in zip(inputs, placeholders)]
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    fake_mode = local_of(_examples(module.graph.nodes)[0]).fake_mode
+    grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())  # which puts it back
+    with fake_mode, grad_mode, enable_python_dispatcher(), internals.without_saved_tensor_hooks():
+        interpreter.run(*arguments)
+    for node, example in interpreter.env.items():
+        if _examples([node]):
+            node.meta["example_value"] = example
 
 
 def storage_of(x: Tensor) -> StorageWeakRef:

@@ -17,10 +17,11 @@ from graph_transformers.facts import facts
 from ortmodule.capture.export import export
 from ortmodule.capture.interpreter import has_tensors
 from ortmodule.capture.layouts import GradientLayouts
+from ortmodule.capture.shards.tail import cut_tail
 from ortmodule.compiler import pipeline, precompile
 from ortmodule.compiler.forward.user_rules import has_optimizers, is_users_fault
 from ortmodule.executor.boundary import run_inside, writes_to_shared_memory
-from ortmodule.executor.steps import step_for
+from ortmodule.executor.steps import TrainingStep, step_for
 from ortmodule.fallback import (
     Cause,
     FallbackWarning,
@@ -31,7 +32,7 @@ from ortmodule.fallback import (
 from ortmodule.graph.compiled import Compiled
 from ortmodule.options import LogLevel
 from ortmodule.private import internals
-from ortmodule.private.dtensor import only_moves
+from ortmodule.private.dtensor import has_peers, only_moves
 from ortmodule.private.dynamo.frames import FrontEnd
 from ortmodule.private.dynamo.subgraphs import with_real_checkpoints
 from ortmodule.private.dynamo.traced import Traced, first_line_of
@@ -46,7 +47,7 @@ from ortmodule.session import census
 from ortmodule.session.aside.referee import refereed
 from ortmodule.session.calls import Call, Current, eager
 from ortmodule.session.health import health, warn_once
-from ortmodule.session.ranks import Ranks
+from ortmodule.session.ranks import Ranks, in_eagers_order, refuse_to_go_alone
 from ortmodule.session.without_compiler import NO_COMPILER, has_no_kernels, may_run_in_eager
 from ortmodule.session.zero3 import gather_by_block
 from ortmodule.settings import Settings
@@ -101,15 +102,14 @@ class Session:
     ) -> Any:
         if module is not None and not self._current.call:
             gather_by_block(module)  # on every rank, whether or not it captures
-        if eager.everything:
-            return function(*args, **kwargs)
-        if not self._can_capture():
-            self._ranks.note_eager_work(module)
-            return function(*args, **kwargs)
+        first_node = internals.count_autograd_nodes()
+        if eager.everything or not self._can_capture():
+            result = function(*args, **kwargs)
+            self._ranks.finish_call(module, result, first_node, has_eager_work=True)
+            return result
         current, coverage = self._current, self.record.coverage
         call = Call(module, function, args, kwargs)
         call.outer = current.call
-        first_node = internals.count_autograd_nodes()
         try:
             current.call = call
             result = self._run(function, args, kwargs, outputs, zero_padding)
@@ -119,8 +119,8 @@ class Session:
                 call.progress.close()
         if coverage.calls is not None:
             coverage.calls.append(range(first_node, internals.count_autograd_nodes()))
+        self._ranks.finish_call(module, result, first_node, self._has_gaps)
         if self._has_gaps:
-            self._ranks.note_eager_work(module)
             coverage.count_call(call.entry(), call.eager_work)
         if call.fallbacks:  # only now, so that an error which eager raises too reaches the user as eager's
             self._fall_back(call.fallbacks)
@@ -155,14 +155,23 @@ class Session:
         is_pass: bool = False,
     ) -> Callable[..., Any]:
         """Dynamo's backend. It raises `Uncapturable` only for a call site at which the graph can end instead."""
-        call = self._current.call
-        if (call or is_pass) and (refusal := self._health.refusal(module)):
+        if (self._current.call or is_pass) and (refusal := self._health.refusal(module)):
             raise Untrusted(refusal)
         if not has_tensors(module) or only_moves(module):
             return module.forward
+        self._ranks.note_graph(module, inputs)
+        if is_pass or not self._ranks.share_work or not (tail := cut_tail(module, inputs)):
+            return self._compile(module, inputs, can_break_at, is_pass)
+        self._has_gaps, rest = True, with_real_checkpoints(tail).forward
+        head = self._compile(module, inputs, can_break_at, is_pass) if has_tensors(module) else module.forward
+        return lambda *arguments: rest(*arguments, *head(*arguments))
+
+    def _compile(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], can_break_at: Callable[[Any], bool], is_pass: bool
+    ) -> Callable[..., Any]:
+        call, boundary = self._current.call, None
         try:
             self._show("exporting to ONNX")
-            self._ranks.note_graph(module, inputs)
             # The other pass may draw the same numbers again in eager, and so may another rank.
             eager_rng = self.settings.eager_rng or is_pass or self._ranks.share_work
             graph, boundary = export(module, inputs, call.labels() if call else {}, eager_rng)
@@ -184,6 +193,8 @@ class Session:
             cause = cause_of_failure(error, place)
             self._say(LogLevel.VERBOSE, "".join(traceback.format_exception(error)))
             self._has_gaps = True
+            if boundary and boundary.hidden_move and has_peers():
+                return functools.partial(refuse_to_go_alone, cause, boundary.hidden_move)
             return self._in_eager(Traced.of(module), cause)
         if self._shelf:
             self._shelf.graph = name, traced
@@ -224,6 +235,9 @@ class Session:
 
         count_eager = functools.partial(coverage.in_eager.update, {traced.place: work})
         run = refereed(ours, count_eager, traced, boundary, step, self.title, self.settings, self.record)
+        if isinstance(step, TrainingStep) and has_peers() and not boundary.has_shards:
+            unordered = Cause("the order in which eager finishes the weights' gradients is not known", traced.place)
+            run = in_eagers_order(run, self._in_eager(traced, unordered), step, layouts)
         if not boundary.updates:
             return run
         reason = "an argument that is changed in place overlaps another"

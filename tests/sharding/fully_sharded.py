@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import loss_parallel, parallelize_module
-from training import assert_like_eager, fit, language_loss, llama, mesh_of_all, whole
+from training import assert_like_eager, bypassing_logits, fit, language_loss, llama, mesh_of_all, whole
 
 from ortmodule import ORTModule, explain
 
@@ -37,6 +37,11 @@ def units_share_one_compilation():
         make = functools.partial(llama, 4, use_cache=use_cache)
         report = assert_like_eager(make, by_layer(), own_batches(), wrap_first=use_cache)
         assert len(report.graphs) <= 4 and all("FSDP" in cause for cause in report.graph_breaks), report
+
+
+def hooks_on_the_logits_cost_nothing():
+    with bypassing_logits():
+        assert_like_eager(functools.partial(llama, vocab_size=1024), by_layer(), own_batches())
 
 
 def policies():

@@ -186,14 +186,15 @@ BODIES = [
 ]
 
 
-def programs():
-    def loss_of(net, step):
-        result = net(torch.randn(5, 6, generator=torch.Generator().manual_seed(step)))
-        leaves = result if isinstance(result, tuple) else [result]
-        return sum((y.full_tensor() if isinstance(y, DTensor) else y).cos().mean() for y in leaves)
+def program_loss(net, step):
+    result = net(torch.randn(5, 6, generator=torch.Generator().manual_seed(step)))
+    leaves = result if isinstance(result, tuple) else [result]
+    return sum((y.full_tensor() if isinstance(y, DTensor) else y).cos().mean() for y in leaves)
 
+
+def programs():
     for body in BODIES:
-        report = assert_like_eager(functools.partial(Program, body), lambda model: model, loss_of, same_calls=False)
+        report = assert_like_eager(functools.partial(Program, body), lambda net: net, program_loss, same_calls=False)
         assert body is _graph_break or not report.graph_breaks, report
 
 

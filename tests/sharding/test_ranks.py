@@ -37,7 +37,7 @@ def play(ranks, **scenarios):
 
 
 def test_tensor_parallel_layers_and_a_rank_that_fails():
-    play(2, tensor_parallel="every_style misuse", disagreement="dropout_on_replicas")
+    play(2, tensor_parallel="every_style misuse", disagreement="dropout_on_replicas tangled_gradients")
 
 
 @pytest.mark.sweep
@@ -49,12 +49,17 @@ def test_tensor_parallelism():
 @pytest.mark.sweep
 def test_fsdp_and_pipelines():
     with_fsdp = "units_share_one_compilation policies no_gathered_weight_outlives_its_unit distributed_checkpoints"
-    play(2, fully_sharded=f"{with_fsdp} pipeline")
+    play(2, fully_sharded=f"{with_fsdp} hooks_on_the_logits_cost_nothing pipeline")
 
 
 @pytest.mark.sweep
 def test_mesh_of_two_dimensions():
     play(4, fully_sharded="on_two_dimensions")
+
+
+@pytest.mark.sweep
+def test_a_rank_in_eager_makes_the_same_calls():
+    play(2, disagreement="pending_sums operator_that_redistributes checkpoint_around_a_graph")
 
 
 @pytest.mark.sweep
@@ -66,7 +71,8 @@ def test_ranks_that_go_different_ways():
 @pytest.mark.sweep
 @needs_deepspeed
 def test_deepspeed():
-    play(2, with_deepspeed="one_rank_fails frozen_table_and_checkpoints through_accelerate through_trainer")
+    by_engine = "one_rank_fails tangled_weights hooks_on_the_logits_cost_nothing frozen_table_and_checkpoints"
+    play(2, with_deepspeed=f"{by_engine} through_accelerate through_trainer")
 
 
 @pytest.mark.sweep
@@ -82,6 +88,13 @@ def test_examples_learn(script, ranks, tmp_path):
     output = launch(ranks, ROOT / f"examples/sharding/{script}.py", tmp_path)
     first, *_, last = map(float, re.findall(r"\bloss\W+([\d.]+)", output))
     assert last < 0.9 * first
+
+
+@pytest.mark.sweep
+def test_the_benchmark_runs():
+    command = [sys.executable, ROOT / "benchmarks/sharding.py", "compare", "pipeline", "--rows", "2", "--steps", "1"]
+    rows = list(map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()))
+    assert [(row["way"], row["share"]) for row in rows] == [("whole", 1), ("pipeline", 1)]
 
 
 @pytest.mark.sweep

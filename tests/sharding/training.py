@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 from ortmodule import ORTModule, explain
+from ortmodule.operators.shortcuts import Watch
 
 VOCABULARY = 50
 
@@ -26,7 +28,7 @@ def llama(layers=2, **options):
 
     torch.manual_seed(0)
     sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes | options)
+    config = LlamaConfig(num_hidden_layers=layers, **sizes | {"vocab_size": VOCABULARY} | options)
     return LlamaForCausalLM(config)
 
 
@@ -80,11 +82,26 @@ def assert_like_eager(
     net = shard(ORTModule(make(), **settings)) if wrap_first else ORTModule(shard(make()), **settings)
     actual, report = fit(net, loss_of, clips=clips), explain(net)
     torch.testing.assert_close(actual[:3], expected[:3], **tolerances or dict(rtol=1e-4, atol=1e-5))
+    assert_same_on_all_ranks([call for call in actual.collectives if call.startswith("c10d::")])
     if same_calls:
         changes = list(difflib.unified_diff(expected.collectives, actual.collectives, n=2, lineterm=""))
         assert not changes, "\n".join(changes)
     assert (report.share or 0) >= share, report
     return report
+
+
+@contextlib.contextmanager
+def bypassing_logits():
+    """Each backward must send the loss's gradient straight to the projection, and make none for the logits."""
+    answers, ask = [], Watch.goes_direct
+    with mock.patch.object(Watch, "goes_direct", lambda watch: answers.append(ask(watch)) or answers[-1]):
+        yield
+    assert answers and all(answers), answers
+
+
+def assert_same_on_all_ranks(items):
+    dist.all_gather_object(found := [None] * dist.get_world_size(), items)
+    assert all(each == items for each in found), found
 
 
 def mesh_of_all():

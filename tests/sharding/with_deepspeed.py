@@ -7,8 +7,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 import transformers
-from disagreement import MAY_FALL_BACK, assert_only_last_rank_fell_back, failing_on_last_rank
-from training import VOCABULARY, language_loss, llama
+from disagreement import MAY_FALL_BACK, Tangled, assert_only_last_rank_fell_back, failing_on_last_rank
+from training import VOCABULARY, bypassing_logits, language_loss, llama
 
 from ortmodule import ORTModule, explain
 
@@ -101,6 +101,24 @@ def frozen_table_and_checkpoints():
         return model.train()
 
     assert assert_like_eager(by_engine, 3, make).share >= 0.9
+
+
+def hooks_on_the_logits_cost_nothing():
+    with bypassing_logits():
+        assert_like_eager(by_engine, 2, lambda: llama(vocab_size=1024))
+
+
+def tangled_weights():
+    """All are in one bucket, so another order would mix their gradients up without a word."""
+
+    def train(model, stage):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer_for(model), config=configuration(stage))
+        engine.backward(engine(torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(dist.get_rank())))[0])
+        engine.step()
+        return weights_of(model)
+
+    with failing_on_last_rank():
+        assert_only_last_rank_fell_back(assert_like_eager(train, 2, Tangled, **MAY_FALL_BACK))
 
 
 def one_rank_fails():

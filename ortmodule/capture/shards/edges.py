@@ -23,9 +23,9 @@ def describe_result(x: Any, local: Any, arguments: Sequence[Any], number: Callab
     if type(x) is not DTensor:
         return local
     meshes = [dtensor.mesh_of(argument) for argument in arguments]
-    placements = list(map(dtensor.plain_form_of, x.placements))
-    if x.device_mesh not in meshes or not all(placements):
+    if not dtensor.can_leave_graph(x, meshes):
         raise Uncapturable(f"a DTensor with the placements {x.placements} leaves the graph")
+    placements = list(map(dtensor.plain_form_of, x.placements))
     return Distributed(local, meshes.index(x.device_mesh), placements, number(list(x.shape)), number(list(x.stride())))
 
 
@@ -40,4 +40,5 @@ def complete(tracer: ShardTracer, boundary: Boundary, arguments: Sequence[Any]) 
     for position in wrapped:
         dims = sorted(dim for _, dim in pending.get(values[position], ()))
         boundary.unwrapped[position] = Unwrapped(dims, not facts(values[position]).changeable)
+    boundary.hidden_move = tracer.hidden_move
     boundary.has_shards = bool(wrapped) or any(dtensor.mesh_of(x) is not None for x in arguments)

@@ -26,6 +26,7 @@ class ShardTracer(Tracer):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.gradients = Gradients(recorder)
+        self.hidden_move = ""
 
     def track(self, tensor: Tensor, value: ir.Value, parent: Alias | None = None, view: View | None = None) -> Alias:
         if value in self.recorder.differentiable:
@@ -61,11 +62,22 @@ class ShardTracer(Tracer):
         if is_in_place and not (type(args[0]) is DTensor and result and result.placements == args[0].placements):
             raise NotImplementedError(f"{op} changes a DTensor's placements in place")
         with self:
+            if self._moves_operands(call.operands):
+                self.hidden_move = self.recorder.g.facts.source or str(op)
             local = [self._operand(op, operand, result) for operand in call.operands]
             if op is aten.embedding.default:
                 local = _for_local_rows(call.operands[0].want, *local)
             found = call.op(*call.nest(local), **kwargs)
         return args[0] if is_in_place else dtensor.wrap(found, call.result)
+
+    def _moves_operands(self, operands: Sequence[dtensor.Operand]) -> bool:
+        """In a way that backward has to repeat or undo. Eager's then goes by DTensor's costs, operator by operator."""
+        tensors = [(self._has_gradient(x), have, want) for x, have, want in operands if dtensor.is_spec(have)]
+        return any(has_gradient for has_gradient, _, _ in tensors) and any(
+            old != new and (not old.is_replicate() or (has_gradient and not new.is_partial()))
+            for has_gradient, have, want in tensors
+            for old, new in zip(have.placements, want.placements)
+        )
 
     def _operand(self, op: Any, operand: dtensor.Operand, result: Any) -> Any:
         local, have, want = operand

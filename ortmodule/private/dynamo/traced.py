@@ -14,6 +14,8 @@ from ortmodule.private.dynamo import pickling
 from ortmodule.private.dynamo.portraits import Unportable
 from ortmodule.private.work import elements
 
+HAS_TAIL = "ortmodule_has_tail"  # in the `meta` of a graph whose end was taken off
+
 _TORCHS_OWN = re.compile(
     r"(torch|_?operator|math|builtins)\b(?!:ops\.(?!aten|prims|higher_order|ortmodule\.(mark_result|affine_scan)))"
 )
@@ -66,7 +68,7 @@ def _describe(module: Any) -> tuple[list[str], bytes, dict[str, Any]]:
     if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
         raise Unportable("the graph holds an object")
     nodes = list(module.graph.nodes)
-    if any(type(node.meta.get("example_value")) is DTensor for node in nodes):
+    if HAS_TAIL in module.meta or any(type(node.meta.get("example_value")) is DTensor for node in nodes):
         raise Unportable("the graph is one rank's part, and no guard tells the rank")
     for target in {node.target for node in nodes if not isinstance(node.target, str)}:
         if not _TORCHS_OWN.match(pickling.path_of(target) or ""):
