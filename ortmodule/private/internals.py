@@ -19,7 +19,7 @@ from ortmodule_kernels import buffers, likeness
 
 if _quick_empty := optional("torch._C._dynamo.guards._empty_strided_cpu"):  # skips the dispatcher, in half the time
     buffers.allocate_small_with(_quick_empty)
-if _Guards := optional("torch._C._dynamo.guards.TensorGuards"):  # compares in C++, and builds no tuples
+if _Guards := optional("torch._C._dynamo.guards.TensorGuards"):  # in C++; a tensor that is given twice never passes
     with contextlib.suppress(TypeError, AttributeError):
         likeness.compare_with(lambda *x: _Guards(*x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 

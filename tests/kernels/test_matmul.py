@@ -216,7 +216,7 @@ def test_a_prepared_product_notices_torchs_switches(force):
 
     def chooses_again():
         ran.clear()
-        multiply(a, a, None)
+        multiply(a, a.clone(), None)
         return bool(ran)
 
     assert chooses_again() and not chooses_again()
