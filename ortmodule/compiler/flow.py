@@ -20,12 +20,12 @@ def trained_values(graph: ir.Graph) -> set[ir.Value]:
     return found
 
 
-def gradient_sources(graph: ir.Graph) -> dict[ir.Node, int]:
-    """For each node, a bit for each result whose gradient reaches it."""
-    trained, found = trained_values(graph), {}
+def gradient_sources(graph: ir.Graph) -> dict[ir.Node | ir.Value, int]:
+    """For each node and each input, a bit for each result whose gradient reaches it."""
+    trained, found = trained_values(graph), dict[ir.Node | ir.Value, int]()
     bits = collections.defaultdict(int, {y: 1 << index for index, y in enumerate(graph.outputs) if y in trained})
     for node in reversed(graph):
         found[node] = functools.reduce(operator.or_, (bits[y] for y in node.outputs), 0)
         for x in trained.intersection(node.inputs):
             bits[x] |= found[node]
-    return found
+    return found | {x: bits[x] for x in graph.inputs}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 
-from ortmodule import FallbackWarning, explain
+from ortmodule import FallbackWarning, ORTModule, explain
 from ortmodule.private.affine_scan import affine_scan
 from ortmodule.private.dynamo import loops
 from parity import assert_parity, probe_loss, randn, train_step
@@ -215,3 +215,13 @@ def test_the_scan_of_a_graph_that_steps_aside(reverse):
         expected.append(affine(expected[-1], [x[:, t] for x in pair]))
     expected = [torch.stack(parts[:: -1 if reverse else 1], 1) for parts in zip(*expected)]
     torch.testing.assert_close([*affine_scan(*pair, 1, reverse)], expected)
+
+
+def test_what_is_written_and_then_overwritten_gets_a_gradient_of_zeros():
+    def overwritten(m, x):
+        out = m.start.expand_as(x).clone()
+        for t in range(x.shape[1]):
+            out[:, t] = x[:, t] * m.decay[:, 0]
+        return out
+
+    assert_parity(ORTModule, Model(overwritten), lambda net: [train_step(net, randn(2, STEPS, 4))])

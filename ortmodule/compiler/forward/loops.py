@@ -46,7 +46,7 @@ def roll_loops(graph: ir.Graph, settings: Settings) -> list[str]:
     """Only in training, where backward keeps most steps anyway."""
     if not is_training(graph):
         return []
-    if sum(aten_name(node) == "slice_scatter" for node in graph) >= _LEAST_STEPS:
+    if sum(aten_name(node) == "slice_scatter" for node in graph) >= _LEAST_STEPS and _can_bypass(graph, settings):
         bypass_writes(graph, settings)
     roller = _Roller(graph)
     for node in list(graph):
@@ -56,6 +56,13 @@ def roll_loops(graph: ir.Graph, settings: Settings) -> list[str]:
         roller.hand_out_steps()
         remove_dead_nodes(graph)
     return roller.fired
+
+
+def _can_bypass(graph: ir.Graph, settings: Settings) -> bool:
+    """What is written and never read still gets a gradient in eager, of zeros."""
+    bypass_writes(trial := graph.clone(), settings)
+    before, after = gradient_sources(graph), gradient_sources(trial)
+    return all(before[x] == after[twin] for x, twin in zip(graph.inputs, trial.inputs, strict=True))
 
 
 def _is_movable(node: ir.Node) -> bool:
