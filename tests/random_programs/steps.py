@@ -6,6 +6,8 @@ not check that it fits the value, since eager does. It must not do what eager le
 
 import re
 
+_ARGMAX = "bfloat16().argmax"  # so that no last bit decides a label
+
 
 def _mask(d, x):
     return d.one(f"({d.other(x)} > 0.1)", f"(torch.arange({x}.shape[-1]) % 3 == 1)")
@@ -230,8 +232,8 @@ def _cross_entropy(d, x):
 
 LOSSES = [
     _cross_entropy,
-    lambda d, x: f"F.cross_entropy({x}, {d.other(x)}.{d.one('softmax', 'argmax')}(1), {_reduction(d)})[None]",
-    lambda d, x: f"F.nll_loss({x}.log_softmax(1), {d.other(x)}.argmax(1), {_reduction(d)}, ignore_index=1)[None]",
+    lambda d, x: f"F.cross_entropy({x}, {d.other(x)}.{d.one('softmax', _ARGMAX)}(1), {_reduction(d)})[None]",
+    lambda d, x: f"F.nll_loss({x}.log_softmax(1), {d.other(x)}.{_ARGMAX}(1), {_reduction(d)}, ignore_index=1)[None]",
     lambda d, x: f"F.{d.one('mse', 'l1', 'smooth_l1', 'huber')}_loss({x}, {d.other(x)}, {_reduction(d)})[None]",
     lambda d, x: f"F.binary_cross_entropy_with_logits({x}, {d.other(x)}.sigmoid(), {_reduction(d)})[None]",
     lambda d, x: f"F.kl_div({x}.log_softmax(-1), {d.other(x)}.softmax(-1), reduction='sum')[None]",

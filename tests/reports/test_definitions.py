@@ -124,7 +124,7 @@ def heads(m, x):
     smooth = F.cross_entropy(capped, labels, m.classes.detach().exp(), ignore_index=-1, label_smoothing=0.2)
     each = F.cross_entropy(m.second(hidden) * 0.5, labels, ignore_index=-1, reduction="none")
     teacher = (x[:, :1] * torch.arange(1024)).detach().cos().relu() / 400
-    soft = F.kl_div(m.fourth(hidden).log_softmax(1), teacher, reduction="batchmean")
+    soft = F.kl_div(m.fourth(hidden).float().log_softmax(1), teacher.float(), reduction="batchmean")
     logits = m.third(hidden)
     return smooth, each, soft, F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum"), logits, m.classes * 2
 
@@ -205,7 +205,7 @@ CASES = {
     "attention": (lambda: Net(attention, q=(5, 8), k=(5, 8), v=(5, 8), bias=(4, 1, 5)), (4, 5, 8), "AttentionGrad"),
     "rows": (lambda: Net(rows, gain=(4, 3)), (4, 3), "SoftmaxGrad LogSoftmaxGrad GeluGrad AddRows CustomGradient Roll"),
     "norms": (lambda: Net(norms, gain=(4, 3), weight=(4, 3), bias=(4, 3)), (4, 3), "LayerNormalizationGrad"),
-    "experts": (lambda: Net(experts, gain=(4,), up=(3, 4, 8), down=(3, 4, 8)), (4,), "GroupedProduct GroupedOuter"),
+    "experts": (lambda: Net(experts, gain=(8,), up=(3, 8, 16), down=(3, 8, 16)), (8,), "GroupedProduct GroupedOuter"),
     "scans": (lambda: Net(scans, gain=(3,)), (9, 3), "LinearScan LinearScanGrad"),
     "messages": (lambda: Net(messages, gain=(2, 3), weight=(9, 2, 1), edges=(9, 2, 3)), (2, 3), "Propagate EdgeDots"),
 }
