@@ -18,7 +18,7 @@ from ortmodule.graph.values import Type, shape_of
 from ortmodule.operators.table import TRANSLATIONS, aten
 from ortmodule.private import autocast, internals
 from ortmodule.private.fakes import FakeTensor, TorchDispatchMode, unset_fake_temporarily
-from ortmodule.private.work import matrix_work
+from ortmodule.private.work import hint, matrix_work
 
 # Their C++ definitions pick a fused kernel by device, which their parts would lose.
 _WHOLE = {"scaled_dot_product_attention", "cross_entropy_loss", "ctc_loss", "embedding_bag", "grid_sampler"}
@@ -79,6 +79,8 @@ class Tracer(TorchDispatchMode):
         arguments = internals.in_schema_order(op, args, kwargs)
         values = self.read(arguments)
         result = _run_opened(op, args, kwargs) if composite else op(*args, **kwargs)
+        if torch.Tag.pointwise in op.tags and not internals.schema_of(op).is_mutable:
+            result = _keeping_one_channel_last(op, args, kwargs, result)
         if torch.Tag.inplace_view in op.tags:
             self._change_view(op, args[0], values)
         else:
@@ -177,6 +179,23 @@ class _Opener(TorchDispatchMode):
         if _is_dispatched(op) and internals.has_kernel(op, "CompositeImplicitAutograd"):
             return _run_opened(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
+
+
+def _keeping_one_channel_last(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """With symbolic sizes, torch forgets that an image of one channel is channels-last. `cat` would go by that."""
+
+    def has_one_channel_last(x: Any) -> bool:
+        return type(x) is FakeTensor and x.dim() in (4, 5) and hint(x.shape[1]) == hint(x.stride(1)) == 1
+
+    def fixed(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return hint(x) if isinstance(x, torch.SymInt) else x
+        return x.new_empty_strided(list(map(hint, x.shape)), list(map(hint, x.stride())))
+
+    may_have_lost_it = any(map(has_one_channel_last, args)) and not has_one_channel_last(result)
+    if not may_have_lost_it or not has_one_channel_last(op(*map(fixed, args), **kwargs)):
+        return result
+    return result.new_empty_strided(result.shape, (result.stride(0), 1, *result.stride()[2:]))
 
 
 def _is_dispatched(op: Any) -> bool:

@@ -380,6 +380,12 @@ def test_hook_on_results_that_share_memory(wrap):
     assert_parity(wrap, Program(forward), run)
 
 
+def test_images_of_one_channel_are_joined_in_eagers_layout(wrap):
+    model = Program(lambda m, x: torch.cat([x - x.mean(-1, keepdim=True), x], 1))
+    x = torch.randn(4, 5, 6, 1).permute(0, 3, 1, 2)
+    assert wrap(model)(x).stride() == model(x).stride() == (60, 1, 12, 2)
+
+
 def test_gradient_has_its_inputs_layout(wrap):
     def run(net):
         x = randn(2, 2, 5, 5).requires_grad_()
