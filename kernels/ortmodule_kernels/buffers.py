@@ -102,6 +102,8 @@ class Arena:
         self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
         self._allocations = self._lent = self.most_lent = 0
         self._resident = bytearray(capacity // _HUGE_PAGE + 1)  # a flag for each huge page
+        self._trimmed: set[int] = set()  # the pages that were given back as waste
+        self._missed = 0  # how many of them were needed again. As many may stay, or each step would fault them in.
         self.recent_top = 0
 
     def allocate(self, size: int) -> memoryview | None:
@@ -143,8 +145,10 @@ class Arena:
         first, last = start // _HUGE_PAGE, (lease.end - 1) // _HUGE_PAGE + 1
         if self._resident.find(0, first, last) >= 0:  # it grows, so the holes that were too small may have to shrink
             self._resident[first:last] = b"\1" * (last - first)
-            allowed = self.most_lent + max(_LEAST_WASTE, _WASTE * self.most_lent)
-            self._give_back(self._resident.count(1) - int(allowed) // _HUGE_PAGE)
+            missed = self._trimmed.intersection(range(first, last))
+            self._trimmed, self._missed = self._trimmed - missed, self._missed + len(missed)
+            allowed = int(self.most_lent + max(_LEAST_WASTE, _WASTE * self.most_lent)) // _HUGE_PAGE + self._missed
+            self._trimmed.update(self._give_back(self._resident.count(1) - allowed))
         self._allocations += 1
         if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
             self._release_above(self.recent_top)
@@ -185,16 +189,19 @@ class Arena:
 
     def _release_above(self, floor: int) -> None:
         self._give_back(len(self._resident), floor)
-        self.recent_top, self.most_lent = 0, min(self.most_lent, floor)
+        self.recent_top, self.most_lent, self._missed = 0, min(self.most_lent, floor), self._missed if floor else 0
 
-    def _give_back(self, pages: int, floor: int = 0) -> None:
+    def _give_back(self, pages: int, floor: int = 0) -> list[int]:
         """The highest idle pages go, since they are the last to be used again."""
+        gone: list[int] = []
         for start, end in reversed(self._holes):
             first, page = -(-max(start, floor) // _HUGE_PAGE), end // _HUGE_PAGE
-            while pages > 0 and (page := self._resident.rfind(1, first, page)) >= 0:
+            while len(gone) < pages and (page := self._resident.rfind(1, first, page)) >= 0:
                 with contextlib.suppress(OSError):  # locked pages stay
                     self._map.madvise(mmap.MADV_DONTNEED, page * _HUGE_PAGE, _HUGE_PAGE)
-                self._resident[page], pages = 0, pages - 1
+                self._resident[page] = 0
+                gone.append(page)
+        return gone
 
 
 def _reserve() -> Arena | None:

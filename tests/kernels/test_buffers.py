@@ -132,3 +132,18 @@ def test_idle_memory_goes_back_after_a_while(monkeypatch):
 def test_torch_allocates_what_the_arena_cannot(arena):
     assert large(300 * MIB).untyped_storage().resizable() and arena.recent_top == 0
     assert buffers.empty((MIB,), torch.float32, "meta").is_meta
+
+
+def test_holes_that_each_step_needs_again_stay_resident():
+    def step():
+        small = [arena.allocate(8 << 20) for _ in range(16)]
+        del small[::2]
+        return arena.allocate(64 << 20)
+
+    arena, given = buffers.Arena(1 << 30), []
+    give_back = arena._give_back
+    arena._give_back = lambda *arguments: given.extend(gone := give_back(*arguments)) or gone
+    step()
+    assert given
+    step(), step(), given.clear(), step()
+    assert not given
