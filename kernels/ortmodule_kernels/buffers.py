@@ -14,7 +14,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -23,7 +23,6 @@ MIN_BYTES = 256 << 10  # malloc recycles smaller blocks well, and faster than Py
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _TRIM_PERIOD = 20_000  # allocations: many steps of any model
-_WASTE, _LEAST_WASTE = 0.1, 32 << 20  # that may stay resident in holes, above the most that was ever in use
 
 Shape = tuple[int, ...]
 SmallAllocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
@@ -69,17 +68,6 @@ def release() -> None:
         _arena.release()
 
 
-@contextlib.contextmanager
-def exceptional() -> Iterator[None]:
-    """For work that will not be repeated. What it needs is no reason to keep as much memory resident."""
-    before = 0 if _arena is None else _arena.most_lent
-    try:
-        yield
-    finally:
-        if _arena is not None:
-            _arena.most_lent = before
-
-
 class _Lease(weakref.ref):
     """A weak reference to the block that a storage keeps alive, which remembers where the block was."""
 
@@ -100,10 +88,7 @@ class Arena:
         self._holes = [(0, capacity)]  # sorted
         self._leases: dict[int, _Lease] = {}
         self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
-        self._allocations = self._lent = self.most_lent = 0
-        self._resident = bytearray(capacity // _HUGE_PAGE + 1)  # a flag for each huge page
-        self._trimmed: set[int] = set()  # the pages that were given back as waste
-        self._missed = 0  # how many of them were needed again. As many may stay, or each step would fault them in.
+        self._allocations = 0
         self.recent_top = 0
 
     def allocate(self, size: int) -> memoryview | None:
@@ -140,15 +125,6 @@ class Arena:
         lease.start, lease.end = start, start + padded
         self._leases[start] = lease
         self.recent_top = max(self.recent_top, lease.end)
-        self._lent += padded
-        self.most_lent = max(self.most_lent, self._lent)
-        first, last = start // _HUGE_PAGE, (lease.end - 1) // _HUGE_PAGE + 1
-        if self._resident.find(0, first, last) >= 0:  # it grows, so the holes that were too small may have to shrink
-            self._resident[first:last] = b"\1" * (last - first)
-            missed = self._trimmed.intersection(range(first, last))
-            self._trimmed, self._missed = self._trimmed - missed, self._missed + len(missed)
-            allowed = int(self.most_lent + max(_LEAST_WASTE, _WASTE * self.most_lent)) // _HUGE_PAGE + self._missed
-            self._trimmed.update(self._give_back(self._resident.count(1) - allowed))
         self._allocations += 1
         if self._allocations % _TRIM_PERIOD == 0:  # one huge batch must not set the footprint for ever
             self._release_above(self.recent_top)
@@ -169,7 +145,6 @@ class Arena:
             if self._leases.get(start) is not lease:  # `_recover` has seen to it
                 continue
             del self._leases[start]
-            self._lent -= end - start
             first = last = bisect.bisect(holes, (start, end))
             if first and holes[first - 1][1] == start:
                 first -= 1
@@ -183,25 +158,16 @@ class Arena:
         """Whatever an interrupted edit left undone, the holes are what lies between the living blocks."""
         self._leases = {start: lease for start, lease in self._leases.items() if lease() is not None}
         taken = sorted((lease.start, lease.end) for lease in self._leases.values())
-        self._lent = sum(end - start for start, end in taken)
         edges = [0, *(edge for block in taken for edge in block), len(self._memory)]
         self._holes = [(start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
 
     def _release_above(self, floor: int) -> None:
-        self._give_back(len(self._resident), floor)
-        self.recent_top, self.most_lent, self._missed = 0, min(self.most_lent, floor), self._missed if floor else 0
-
-    def _give_back(self, pages: int, floor: int = 0) -> list[int]:
-        """The highest idle pages go, since they are the last to be used again."""
-        gone: list[int] = []
-        for start, end in reversed(self._holes):
-            first, page = -(-max(start, floor) // _HUGE_PAGE), end // _HUGE_PAGE
-            while len(gone) < pages and (page := self._resident.rfind(1, first, page)) >= 0:
+        for start, end in self._holes:
+            start, end = -(-max(start, floor) // _HUGE_PAGE) * _HUGE_PAGE, end // _HUGE_PAGE * _HUGE_PAGE
+            if start < end:
                 with contextlib.suppress(OSError):  # locked pages stay
-                    self._map.madvise(mmap.MADV_DONTNEED, page * _HUGE_PAGE, _HUGE_PAGE)
-                self._resident[page] = 0
-                gone.append(page)
-        return gone
+                    self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self.recent_top = 0
 
 
 def _reserve() -> Arena | None:

@@ -178,7 +178,7 @@ class Choice:
     ) -> list[str]:
         """The names for `_rank`, by a trial whose verdict is stored as `entry`."""
         size_class, *_, untimed = key
-        with torch.random.fork_rng(gpus, enabled=self.may_draw), torch.no_grad(), _unrecorded(), buffers.exceptional():
+        with torch.random.fork_rng(gpus, enabled=self.may_draw), torch.no_grad(), _unrecorded():
             if self.sample:
                 args, kwargs = self.sample(*args, **kwargs)
             trial = _Trial(self.name, self.exact, args, kwargs, gpus)

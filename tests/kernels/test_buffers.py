@@ -78,17 +78,6 @@ def test_changing_sizes_stay_near_the_peak(arena):
     assert peak <= arena.recent_top < 1.1 * peak
 
 
-@pytest.mark.parametrize(("size", "stays"), [(8, True), (24, False)])
-def test_holes_that_are_too_small_go_back_once_they_waste_much(size, stays):
-    with buffers.exceptional():
-        large(120 * MIB)
-    blocks = [large(each * MIB).fill_(1) for _ in range(3) for each in (size, 1)]
-    del blocks[::2]
-    blocks.append(large(3 * size * MIB).fill_(1))
-    assert all(block.all() for block in blocks)
-    assert all(x.all() for x in [large(size * MIB) for _ in range(3)]) == stays  # fresh pages are zero
-
-
 def test_live_tensors_never_overlap_across_threads_or_a_release():
     def churn(seed):
         rng, live = random.Random(seed), {}
@@ -132,18 +121,3 @@ def test_idle_memory_goes_back_after_a_while(monkeypatch):
 def test_torch_allocates_what_the_arena_cannot(arena):
     assert large(300 * MIB).untyped_storage().resizable() and arena.recent_top == 0
     assert buffers.empty((MIB,), torch.float32, "meta").is_meta
-
-
-def test_holes_that_each_step_needs_again_stay_resident():
-    def step():
-        small = [arena.allocate(8 << 20) for _ in range(16)]
-        del small[::2]
-        return arena.allocate(64 << 20)
-
-    arena, given = buffers.Arena(1 << 30), []
-    give_back = arena._give_back
-    arena._give_back = lambda *arguments: given.extend(gone := give_back(*arguments)) or gone
-    step()
-    assert given
-    step(), step(), given.clear(), step()
-    assert not given
