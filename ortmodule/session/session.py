@@ -102,14 +102,15 @@ class Session:
     ) -> Any:
         if module is not None and not self._current.call:
             gather_by_block(module)  # on every rank, whether or not it captures
-        first_node = internals.count_autograd_nodes()
         if eager.everything or not self._can_capture():
+            first_node = internals.count_autograd_nodes() if has_peers() else 0  # this torch may lack the name
             result = function(*args, **kwargs)
             self._ranks.finish_call(module, result, first_node, has_eager_work=True)
             return result
         current, coverage = self._current, self.record.coverage
         call = Call(module, function, args, kwargs)
         call.outer = current.call
+        first_node = internals.count_autograd_nodes()
         try:
             current.call = call
             result = self._run(function, args, kwargs, outputs, zero_padding)

@@ -35,7 +35,7 @@ def test_a_model_that_fails_fails_the_check_and_shows_in_the_table(monkeypatch, 
 def test_an_error_in_the_warm_up_fails_the_measurement(monkeypatch):
     monkeypatch.syspath_prepend(script.ROOT / "benchmarks")
     measure = importlib.import_module("measure")
-    monkeypatch.setattr(measure, "wrap", lambda name, model: model if name == "eager" else 1 / 0)
+    monkeypatch.setattr(measure, "wrap", lambda name, model, loss: model if name == "eager" else 1 / 0)
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(sys, "argv", ["measure.py", "start", "tiny_mlp"])
     with pytest.raises(SystemExit, match="tiny_mlp failed under ortmodule: ZeroDivisionError"):
