@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortmodule_kernels.attention import Options, cpp, flash_kernels, flash_tiles, reference  # noqa: F401
@@ -170,8 +170,6 @@ def test_cpu_kernels_on_any_case(case, dtype):
 @settings(max_examples=100)
 @given(any_case(), st.sampled_from(DTYPES))
 def test_flash_interpreted_on_any_case(case, dtype):
-    # Backward reads the rounded result. With keys of one number, dq can cancel to less than that rounding.
-    assume(case.D > 1 or dtype == torch.float32)
     with interpreting():
         check(flash, case, dtype)
 
