@@ -35,6 +35,7 @@ _MAX_ROUNDS = 7
 _ROUNDS_FOR_AN_UPSET = 4
 _CLEAR_WIN = 0.85  # the first candidate must be beaten by more than timing noise
 _HOPELESS = 2.0
+_PERIOD = 65521  # of a sample's numbers: a prime, so that no wrong stride finds the same ones
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _LIBRARY_VARIABLES = ("ATEN_", "ONEDNN_", "DNNL_", "MKL_", "CUBLAS", "NVIDIA_TF32", "TORCH_ALLOW_TF32")
 _OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
@@ -270,7 +271,12 @@ def bucket(size: int) -> int:
 
 def random_like(tensor: torch.Tensor, seed: int = 0) -> torch.Tensor:
     """For a `sample`. Real data may be all zeros, or cancel to rounding noise that no two kernels agree on."""
-    return _empty_like(tensor).uniform_(-1, 1, generator=torch.Generator(tensor.device).manual_seed(seed))
+    flat = (result := _empty_like(tensor)).as_strided((tensor.numel(),), (1,))
+    drawn = flat[:_PERIOD].uniform_(-1, 1, generator=torch.Generator(tensor.device).manual_seed(seed))
+    whole, rest = divmod(len(flat), _PERIOD)  # drawing them all would take longer than the trial
+    flat[: whole * _PERIOD].view(whole, _PERIOD)[1:] = drawn if whole else 0
+    flat[whole * _PERIOD :] = drawn[:rest]
+    return result
 
 
 class _Trial:

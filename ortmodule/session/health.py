@@ -24,6 +24,7 @@ from ortmodule.private.names import CAPTURE, MISSING, NAMES
 from ortmodule_kernels import cache
 
 _PROVEN = [Path(__file__).parents[1] / folder for folder in ("private", "capture")]
+_ONLY_IN_OWN_PROOF = "first_sizes", "memos"  # symbolic sizes are slow, and a broken memo would fail every proof
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def warn_once() -> None:
 
 
 def _disproof(corrections: Collection[str], name: str) -> str | None:
-    corrections = [each for each in corrections if each != "first_sizes" or each == name]  # symbolic sizes are slow
+    corrections = [each for each in corrections if each not in _ONLY_IN_OWN_PROOF or each == name]
     try:
         works = getattr(proofs, name)(functools.partial(_Probe, corrections))
     except Exception as error:

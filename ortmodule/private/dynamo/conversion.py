@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ortmodule.fallback import Cause, Uncapturable, Untrusted, is_users, users_line
-from ortmodule.private.dynamo import python_corrections, repeats, stored  # noqa: F401 (importing registers corrections)
+from ortmodule.private.dynamo import memos, python_corrections, repeats, stored  # noqa: F401 (they register corrections)
 from ortmodule.private.dynamo.changes import Assumptions
 from ortmodule.private.dynamo.corrections import QUANTIZATION, corrected_dynamo, end_graph
 from ortmodule.private.dynamo.dead_ends import Break, DeadEnd

@@ -103,6 +103,7 @@ CORRECTIONS = {
     "first_sizes": Correction("a model is compiled again when its sizes first change", NOTHING),
     "lazy_flags": Correction("a model that sets a flag in its first call is traced twice", NOTHING),
     "repeated_blocks": Correction("each of a model's layers is traced on its own", NOTHING),
+    "memos": Correction("a trace takes longer", NOTHING),
     "stored_frames": Correction("each process traces the model again", NOTHING),
     "fewer_guards": Correction("each call takes a few microseconds longer", NOTHING),
     "release": Correction("the guards of a deleted wrapper stay in memory", NOTHING),

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ortmodule.private import autocast
 from ortmodule.private.names import private
+from ortmodule.private.saved_tensors import storage_of
 
 _cache_entries = private("torch._C._dynamo.eval_frame._debug_get_cache_entry_list", "release")
 _associative_scan = private("torch._higher_order_ops.associative_scan.associative_scan", "scans")
@@ -299,6 +300,18 @@ def repeated_blocks(captured: Captured) -> bool:
     is_copied = len(examples) < len(run.graph.nodes)
     second.factor = 3
     return is_copied and [*found, run(layers, _ones())[0].item()] == [-60, -180]
+
+
+def memos(captured: Captured) -> bool:
+    """The second time, each result is laid out as at first, in memory of its own or in that of its argument."""
+    run = captured(lambda x: [x.t().sin()[1:] for _ in range(2)])
+    for rows in (2, 4):  # which become symbolic
+        run(_ones(3 * rows).view(rows, 3).detach())
+    x, *found = (x for node in run.graph.nodes if isinstance(x := node.meta.get("example_value"), Tensor))
+    layouts = [(each.stride(), each.storage_offset()) for each in found]
+    storages = list(map(storage_of, [x, *found]))
+    is_remembered = bool(vars(x.fake_mode.shape_env).get("ortmodule_memo"))
+    return is_remembered and layouts[:3] == layouts[3:] and list(map(storages.index, storages)) == [0, 0, 2, 2, 0, 5, 5]
 
 
 def stored_frames(captured: Captured) -> bool:
