@@ -6,11 +6,9 @@ only when that storage dies. Like one from `torch.from_numpy`, the storage canno
 """
 
 import bisect
-import contextlib
 import ctypes
 import functools
 import math
-import mmap
 import os
 import threading
 import weakref
@@ -19,9 +17,10 @@ from pathlib import Path
 
 import torch
 
+from .pages import Pages
+
 MIN_BYTES = 256 << 10  # malloc recycles smaller blocks well, and faster than Python can
 _CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
 _TRIM_PERIOD = 20_000  # allocations: many steps of any model
 
 Shape = tuple[int, ...]
@@ -81,10 +80,7 @@ class Arena:
         self.lock = threading.RLock()
         self._busy = False  # a signal handler or a finalizer may allocate in the middle of an edit
         self._interrupted = False
-        self._map = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            self._map.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = memoryview(self._map)
+        self._pages = Pages(capacity)
         self._holes = [(0, capacity)]  # sorted
         self._leases: dict[int, _Lease] = {}
         self._ended: list[_Lease] = []  # storages die on any thread, even inside `allocate`, so they only queue here
@@ -120,7 +116,8 @@ class Arena:
         start = self._take(padded)
         if start is None:
             return None
-        block = self._memory[start : start + size]
+        self._pages.take(start, start + padded, self._holes)
+        block = self._pages.memory[start : start + size]
         lease = _Lease(block, self._ended.append)
         lease.start, lease.end = start, start + padded
         self._leases[start] = lease
@@ -158,15 +155,11 @@ class Arena:
         """Whatever an interrupted edit left undone, the holes are what lies between the living blocks."""
         self._leases = {start: lease for start, lease in self._leases.items() if lease() is not None}
         taken = sorted((lease.start, lease.end) for lease in self._leases.values())
-        edges = [0, *(edge for block in taken for edge in block), len(self._memory)]
+        edges = [0, *(edge for block in taken for edge in block), len(self._pages.memory)]
         self._holes = [(start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
 
     def _release_above(self, floor: int) -> None:
-        for start, end in self._holes:
-            start, end = -(-max(start, floor) // _HUGE_PAGE) * _HUGE_PAGE, end // _HUGE_PAGE * _HUGE_PAGE
-            if start < end:
-                with contextlib.suppress(OSError):  # locked pages stay
-                    self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self._pages.release((max(start, floor), end) for start, end in self._holes)
         self.recent_top = 0
 
 

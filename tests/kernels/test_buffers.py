@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import random
+import sys
 import threading
 
 import pytest
@@ -76,6 +77,18 @@ def test_changing_sizes_stay_near_the_peak(arena):
             saved.pop()
         del gradients, temporary
     assert peak <= arena.recent_top < 1.1 * peak
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux moves pages")
+def test_holes_that_are_too_small_give_their_pages_to_a_larger_tensor():
+    blocks = [large(16 * MIB).fill_(mark) for mark in range(1, 9)]
+    del blocks[::2]
+    new = large(32 * MIB)
+    assert new.data_ptr() > blocks[-1].data_ptr()
+    assert new.count_nonzero() >= 28 * MIB  # fresh pages would be zero
+    new.fill_(9)
+    again = [large(16 * MIB).fill_(10) for _ in range(4)]
+    assert [x[::512].unique().tolist() for x in (*blocks, new, *again)] == [[2], [4], [6], [8], [9], *[[10]] * 4]
 
 
 def test_live_tensors_never_overlap_across_threads_or_a_release():
