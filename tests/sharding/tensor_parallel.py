@@ -1,6 +1,7 @@
 """Scenarios for two ranks, with DTensors."""
 
 import functools
+import re
 import shutil
 import tempfile
 
@@ -59,6 +60,23 @@ def every_style():
     with loss_parallel():
         report = assert_like_eager(layers, by(layers_plan()), classes_loss)
     assert len(report.graphs) == 1 and not report.graph_breaks
+
+
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.own = nn.Embedding(11, 8), nn.Linear(8, 11)
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 11, bias=False)
+
+    def forward(self, ids):
+        x = self.table(ids)
+        return self.down(self.up(x).tanh()) * self.own(x)
+
+
+def work_beside_a_collective():
+    report = assert_like_eager(TwoBranches, by({"up": ColwiseParallel(), "down": RowwiseParallel()}), classes_loss)
+    assert re.search(r"(?s)functional__all_reduce.*= matmul.*wait_tensor", report.programs[0]), report.programs[0]
 
 
 def columns_and_rows():

@@ -37,7 +37,8 @@ def play(ranks, **scenarios):
 
 
 def test_tensor_parallel_layers_and_a_rank_that_fails():
-    play(2, tensor_parallel="every_style misuse", disagreement="dropout_on_replicas tangled_gradients")
+    styles = "every_style work_beside_a_collective misuse"
+    play(2, tensor_parallel=styles, disagreement="dropout_on_replicas tangled_gradients")
 
 
 @pytest.mark.sweep
