@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -96,11 +97,16 @@ def interpreting():
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses, at a loop with run-time bounds.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def convert(data, source, target, rounding, original=interpreter._convert_float):
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return original(data, source, target, rounding)
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()  # as a GPU does; the interpreter truncates
+
     builder = interpreter.interpreter_builder  # it computes checks for overflow, slowly, and then ignores them
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
         mock.patch.multiple(JITFunction, run=run, __call__=call),
-        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+        mock.patch.multiple(interpreter, _patch_lang_tensor=patch_tensor, _convert_float=convert),
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
     ):
         yield

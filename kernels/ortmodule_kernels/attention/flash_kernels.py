@@ -118,7 +118,7 @@ def _dropped(weights, first_draw, i, j, N, seed, threshold, gain):
 
 @triton.jit
 def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, begin, gap, gap_end, end,
-                   Q, K, reach, scale, softcap, fill, seed, threshold, gain,
+                   Q, K, reach, scale, softcap, fill, seed, threshold,
                    TILE: tl.constexpr, D: tl.constexpr, E: tl.constexpr, PRECISION: tl.constexpr,
                    BASE_2: tl.constexpr, AT_EDGE: tl.constexpr):
     """Takes in the tiles from `begin` to `end`, but for those from `gap` to `gap_end`."""
@@ -134,7 +134,7 @@ def _forward_tiles(top, total, result, queries, k, v, bias, keep, b, h, g, first
         unit = 1.0 if BASE_2 else LOG2E
         decay, weights = tl.exp2((top - shift) * unit), tl.exp2((scores - shift[:, None]) * unit)
         top, total = new_top, total * decay + tl.sum(weights, 1)
-        weights = _dropped(weights, draw, first + di, start + dj, K[3], seed, threshold, gain)
+        weights = _dropped(weights, draw, first + di, start + dj, K[3], seed, threshold, 1.0)
         values = _load_rows(v, b, g, start, K, TILE, E, result.shape[1], AT_EDGE)
         result = _dot(weights, values, result * decay[:, None], PRECISION)
     return top, total, result
@@ -160,18 +160,19 @@ def forward(q, k, v, bias, keep, ranges, out, stats, empty_row_log_sum,
     begin, gap, gap_end, end = range_of(ranges, b, h, block, Q, K, reach, False, BLOCK, TILE)
     top, total, result = _forward_tiles(
         top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, gap, 0, 0, gap_end,
-        Q, K, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, False)
+        Q, K, reach, scale, softcap, fill, seed, threshold, TILE, D, E, PRECISION, BASE_2, False)
     for _ in range(1 if floor is None else 2):  # the edges, and then for drowned rows all that is left
         top, total, result = _forward_tiles(
             top, total, result, queries, k, v, bias, keep, b, h, g, first, draw, begin, gap, gap_end, end,
-            Q, K, reach, scale, softcap, fill, seed, threshold, gain, TILE, D, E, PRECISION, BASE_2, True)
+            Q, K, reach, scale, softcap, fill, seed, threshold, TILE, D, E, PRECISION, BASE_2, True)
         if floor is not None:
             drowned = tl.max((exists & (top <= floor)).to(tl.int32)) > 0
             gap, gap_end = begin, end
             begin, end = tl.where(drowned, 0, begin), tl.where(drowned, tl.cdiv(N, TILE), end)
     empty = total == 0
     total = tl.where(empty, empty_row_log_sum, total)
-    _store_rows(out, b, h, first, Q, E, result * (1 / total)[:, None])
+    # Dropout's gain comes last, so that the largest weight is 1, which 16 bits hold exactly.
+    _store_rows(out, b, h, first, Q, E, result * ((1.0 if seed is None else gain) / total)[:, None])
     tl.store(row_stats, tl.where(empty, 0.0, top / LOG2E if BASE_2 else top), exists)
     tl.store(row_stats + stats[4], tl.log(total), exists)
 
