@@ -26,6 +26,8 @@ from ortmodule.compiler.precompile import start_compiling
 from ortmodule.compiler.ranges.buffers import batch_buffer_updates
 from ortmodule.compiler.ranges.folding import fold_neighbours
 from ortmodule.compiler.ranges.joins import stack_attention_gradients
+from ortmodule.compiler.ranges.overlap import overlap_collectives
+from ortmodule.compiler.ranges.repeats import Repeats
 from ortmodule.compiler.ranges.weights import gather_casts, merge_sibling_products
 from ortmodule.compiler.ranges.zero_rows import skip_zero_rows
 from ortmodule.compiler.training.differentiate import differentiate
@@ -117,20 +119,21 @@ INFERENCE: list[Pass | str] = [
     split_norms,
 ]
 
-# These keep the number and order of a range's inputs and outputs, and write to no input that is not donated.
-RANGE: list[Pass | str] = [
+# A range's passes keep the number and order of its inputs and outputs, and write to no input that is not donated.
+OPEN_RANGE: list[Pass | str] = [
     always(drop_markers),
     always(clean_up),
     _mark_contested,
     bypass_writes,
     join_slice_gradients,
-    stack_attention_gradients,
-    fold_neighbours,
-    fuse,
+]
+LAYER: list[Pass | str] = [stack_attention_gradients, fold_neighbours, fuse]  # see `ranges/repeats.py`
+RANGE: list[Pass | str] = [
     merge_sibling_products,
     gather_casts,
     skip_zero_rows,
     batch_buffer_updates,
+    overlap_collectives,
     mark_spare_operands,
     "lowered",
 ]
@@ -145,6 +148,9 @@ def compile_graph(graph: ir.Graph, boundary: Boundary, settings: Settings, obser
     return Compiled(graph, boundary, stages, outcome.fired, list(map(str, outcome.near_misses)))
 
 
-def lower(graph: ir.Graph, settings: Settings, observe: Observer) -> None:
+def lower(graph: ir.Graph, repeats: Repeats, settings: Settings, observe: Observer) -> None:
+    """`graph` is a range, and `repeats` are those of the whole."""
     with estimating_for(graph):
+        run_passes(graph, OPEN_RANGE, settings, observe)
+        repeats.apply(graph, lambda piece: run_passes(piece, LAYER, settings, observe))
         run_passes(graph, RANGE, settings, observe)

@@ -20,6 +20,7 @@ from ortmodule.operators import (  # noqa: F401
     matmul,
     normalization,
     packing,
+    pooled,
     pooling,
     projected_loss,
     random,

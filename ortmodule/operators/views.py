@@ -1,7 +1,5 @@
 """Operators that rearrange, copy or fill a tensor without computing on it."""
 
-import itertools
-import operator
 from typing import Any
 
 import onnx_ir as ir
@@ -14,7 +12,6 @@ from ortmodule.graph.values import BOOL, FLOATS, INT64, Type, inputs_of, rank_of
 from ortmodule.operators.autograd import gradient_by_rerunning
 from ortmodule.operators.elementwise import convert, zeros
 from ortmodule.operators.table import aten, gradient, kernel, no_gradient, traits, traits_of, translation
-from ortmodule_kernels import buffers
 
 END = 2**63 - 1
 
@@ -217,29 +214,6 @@ def identity(x: Tensor) -> Tensor:
 @kernel("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     return x.reshape(shape if allowzero else [size or x.shape[axis] for axis, size in enumerate(shape)])
-
-
-@kernel("Reshape", fast=True)
-def reshape_pooled(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
-    """A large copy goes to the arena. In new memory its page faults would cost more than the copying."""
-    if not allowzero:
-        return reshape(x, shape)
-    if x.is_contiguous() or not x.is_cpu or x.nbytes < buffers.MIN_BYTES or -1 in shape or _can_view(x, shape):
-        return x.reshape(shape)
-    y = buffers.empty(shape, x.dtype)
-    y.view(x.shape).copy_(x)
-    return y
-
-
-def _can_view(x: Tensor, shape: list[int]) -> bool:
-    """Whether an axis of `shape` ends wherever the elements of `x` stop being evenly spaced."""
-    ends, count, next_stride = set(itertools.accumulate(reversed(shape), operator.mul, initial=1)), 1, 0
-    for size, stride in zip(reversed(x.shape), reversed(x.stride())):
-        if size > 1:
-            if stride != next_stride and count not in ends:
-                return False
-            count, next_stride = count * size, stride * size
-    return True
 
 
 @kernel("Squeeze")

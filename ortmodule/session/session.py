@@ -20,6 +20,7 @@ from ortmodule.capture.layouts import GradientLayouts
 from ortmodule.capture.shards.tail import cut_tail
 from ortmodule.compiler import pipeline, precompile
 from ortmodule.compiler.forward.user_rules import has_optimizers, is_users_fault
+from ortmodule.compiler.ranges.repeats import Repeats
 from ortmodule.executor.boundary import run_inside, writes_to_shared_memory
 from ortmodule.executor.steps import TrainingStep, step_for
 from ortmodule.fallback import (
@@ -216,7 +217,8 @@ class Session:
     def _activate(self, origin: Origin, compiled: Compiled, traced: Traced) -> Callable[..., Any]:
         """The function that Dynamo's code calls."""
         observe = dump_generated_kernels if self.settings.triton_debug else lambda stage, graph: None
-        lower = functools.partial(pipeline.lower, settings=self.settings, observe=observe)
+        repeats = Repeats(compiled.graph)
+        lower = functools.partial(pipeline.lower, repeats=repeats, settings=self.settings, observe=observe)
         boundary, layouts = compiled.boundary, GradientLayouts(traced, compiled.boundary)
         step = step_for(compiled, lower, self.stop, layouts.orders)
         self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes {origin}")

@@ -327,6 +327,12 @@ def _log_header(original: Any, tx: Any, lineno: int | None = None) -> str:
     return f"{tx.f_code.co_filename}:{lineno or tx.lineno} in {tx.f_code.co_qualname}"
 
 
+@corrects("fewer_guards", "guards.get_verbose_code_part")
+def _guard_text(original: Any, text: str, guard: Any) -> str:
+    """Without the line of source behind it, which only Dynamo's logs show."""
+    return text
+
+
 _MARKS = "guards.GuardManager.add_dimension_marking_guard"
 
 

@@ -32,7 +32,8 @@ def _memo_of(sizes: Any) -> dict[Hashable, Any] | None:
 
 
 def _compute_size(original: Any, a: Any, b: Any) -> Any:
-    if type(a) is not type(b) or a.shape_env is not b.shape_env or _proxy_mode() or (memo := _memo_of(a.shape_env)) is None:
+    is_plain = type(a) is type(b) and a.shape_env is b.shape_env and not _proxy_mode()  # which tells equal sizes apart
+    if not is_plain or (memo := _memo_of(a.shape_env)) is None:
         return original(a, b)
     key = original, a.expr, a.pytype, b.expr, b.pytype
     return memo.get(key) or memo.setdefault(key, original(a, b))
@@ -91,7 +92,7 @@ def _is_steady(op: Any) -> bool:
     return _UNSTEADY.isdisjoint(op.tags) and not internals.schema_of(op).is_mutable
 
 
-def _key_of(x: Any, mode: Any) -> Hashable:
+def _key_of(x: Any, mode: Any) -> Any:
     kind = type(x)
     if kind is FakeTensor:
         is_plain = x.layout is torch.strided and not (x.is_conj() or x.is_neg() or x.is_nested or x.is_mkldnn)

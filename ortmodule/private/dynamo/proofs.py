@@ -310,7 +310,7 @@ def memos(captured: Captured) -> bool:
     x, *found = (x for node in run.graph.nodes if isinstance(x := node.meta.get("example_value"), Tensor))
     layouts = [(each.stride(), each.storage_offset()) for each in found]
     storages = list(map(storage_of, [x, *found]))
-    is_remembered = bool(vars(x.fake_mode.shape_env).get("ortmodule_memo"))
+    is_remembered = bool(vars(vars(x)["fake_mode"].shape_env).get("ortmodule_memo"))
     return is_remembered and layouts[:3] == layouts[3:] and list(map(storages.index, storages)) == [0, 0, 2, 2, 0, 5, 5]
 
 

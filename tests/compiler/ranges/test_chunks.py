@@ -35,7 +35,7 @@ def writing(*windows):
 
 def test_chunks_that_fill_a_buffer_are_joined_once():
     found = kernels(writing(slice(0, 5), slice(5, 10), slice(5, 10), slice(10, 15)), randn(12, 40))
-    assert found.count("concat") == 1 and "aten_slice_scatter" not in found
+    assert found.count("concat_pooled") == 1 and "aten_slice_scatter" not in found
 
 
 @pytest.mark.parametrize(

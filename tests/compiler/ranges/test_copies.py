@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import ortmodule
-from ortmodule.operators.views import reshape_pooled
+from ortmodule.operators.pooled import concat_pooled, copy_pooled, reshape_pooled
 from ortmodule_kernels import buffers
 from parity import assert_parity, randn, train_step
 
@@ -71,7 +71,7 @@ sweep = pytest.mark.sweep
 def test_the_gradients_of_one_projection_are_written_into_one_tensor(name):
     found = kernels(Around(attending((JOINED | APART)[name]), 3 * H * D), 5, 6)
     assert ("stacked_attention_grad" in found) == (name in JOINED)
-    assert name in APART or not found & {"concat", "slice_grad"}
+    assert name in APART or not found & {"concat_pooled", "slice_grad"}
 
 
 @sweep
@@ -114,3 +114,18 @@ def test_a_reshape_copies_exactly_where_torch_does(monkeypatch):
             ours, eager = reshape_pooled(x, shape, allowzero=1), x.reshape(shape)
             assert torch.equal(ours, eager) and ours.stride() == eager.stride()
             assert (ours.data_ptr() == x.data_ptr()) == (eager.data_ptr() == x.data_ptr())
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), (2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1), (2, 3, 1, 4, 2)])
+def test_joins_and_copies_in_the_arena_are_laid_out_as_torchs(shape, monkeypatch):
+    monkeypatch.setattr(buffers, "MIN_BYTES", 1)
+    x = torch.randn(shape)
+    forms = x, x.movedim(1, -1).contiguous().movedim(-1, 1), x.mT.contiguous().mT, x[:1].expand(shape)
+    for parts, axis in itertools.product(itertools.product(forms, repeat=2), (0, 1, -1)):
+        ours, eager = concat_pooled(*parts, axis=axis), torch.cat(parts, axis)
+        assert torch.equal(ours, eager) and ours.stride() == eager.stride()
+    order = list(range(x.dim()))[::-1]
+    copied, joined = copy_pooled(x, order=order), concat_pooled(x, x, axis=0)
+    assert torch.equal(copied, x) and copied.permute(order).is_contiguous()
+    assert not copied.untyped_storage().resizable()
+    assert x.stride(1) == 1 or not joined.untyped_storage().resizable()
