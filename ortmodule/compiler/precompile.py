@@ -4,19 +4,21 @@ These are guesses, and only about time: a kernel that is missed here is compiled
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 
 from graph_transformers.facts import facts
+from ortmodule.compiler.ranges.zero_rows import LEAST_WEIGHT
+from ortmodule.graph.sizes import estimated_size
 from ortmodule.graph.values import TORCH_DTYPES, device_of, dtype_of, inputs_of, shape_of
 from ortmodule.operators.aten import aten_name
 from ortmodule.operators.resampling import method_of
 from ortmodule.settings import Settings
-from ortmodule_kernels import recurrent, toolchain
+from ortmodule_kernels import recurrent, rows, toolchain
 from ortmodule_kernels.attention import cpp as attention
 from ortmodule_kernels.convolution import depthwise, winograd
 from ortmodule_kernels.convolution.native import cpp_source
@@ -29,6 +31,15 @@ _FILES = {
     "group_norm": "norms.cpp",
     "MaxPool": "max_pool.cpp",
     "Resample": "resample.cpp",
+}
+_CALLS = {
+    **{cell: cell for cell in recurrent.GATES},
+    "scaled_dot_product_attention": "Attention",
+    "conv1d": "Conv",
+    "conv2d": "Conv",
+    "batch_norm": "BatchNormalization",
+    "group_norm": "group_norm",
+    "max_pool2d": "MaxPool",
 }
 
 
@@ -47,14 +58,19 @@ def start_for_module(module: nn.Module) -> None:
         _start(sorted(kinds), dtype, torch.is_grad_enabled(), DRIVER)
 
 
-def start_for_call(target: Any, arguments: Any) -> None:
+def start_for_call(target: Any, arguments: Sequence[Any]) -> None:
     """From a call that Dynamo is tracing."""
-    is_recurrent = any(target is getattr(torch, cell) for cell in recurrent.GATES) and arguments
-    if is_recurrent and (x := arguments[0].node.meta["example_value"]).is_cpu:
-        _start([target.__name__], _autocast(x.dtype), trains=False)
-    is_attention = target is nn.functional.scaled_dot_product_attention and arguments
-    if is_attention and (query := arguments[0].node.meta["example_value"]).is_cpu:
-        _start(["Attention"], _autocast(query.dtype), trains=False)
+    name = str(getattr(target, "__name__", ""))
+    if name not in _CALLS or not arguments:
+        return
+    x, *others = (each.node.meta.get("example_value") if isinstance(each, fx.Proxy) else each for each in arguments)
+    if isinstance(x, Tensor) and x.is_cpu:
+        dtype, trains = _autocast(x.dtype), torch.is_grad_enabled()
+        match _CALLS[name], others:
+            case "Conv", [Tensor() as weight, _, tuple(strides), _, _, int(groups)]:
+                _start([], dtype, trains, *_convolution_sources(weight.shape, strides, groups, dtype, trains))
+            case kind, _ if kind != "Conv":
+                _start([kind], dtype, trains)
 
 
 def start_compiling(graph: ir.Graph, _: Settings) -> None:
@@ -63,8 +79,12 @@ def start_compiling(graph: ir.Graph, _: Settings) -> None:
         kind, convolves = _kind_of(node), node.op_type in ("Conv", "ConvTranspose")
         if (kind or convolves) and device_of(node.outputs[0]) == "cpu":
             dtype = TORCH_DTYPES[dtype_of(node.outputs[0])]
-            is_ours = convolves and dtype in toolchain.CPP_TYPES
-            _start([kind or ""], dtype, trains, *(_convolution_sources(node, dtype, trains) if is_ours else ()))
+            _start([kind or ""], dtype, trains)
+            if convolves:
+                options = node.attributes.get_ints("strides", [1]), node.attributes.get_int("group", 1)
+                _start([], dtype, trains, *_convolution_sources(shape_of(inputs_of(node)[1]), *options, dtype, trains))
+            elif trains and kind == "MatMul" and estimated_size(shape_of(inputs_of(node)[1])) >= LEAST_WEIGHT:
+                rows.prepare()
 
 
 def _autocast(dtype: torch.dtype) -> torch.dtype:
@@ -77,11 +97,14 @@ def _kind_of(node: ir.Node) -> str | None:
     return name if name in (*_FILES, "MatMul", "Attention", "GroupedProduct") else None
 
 
-def _convolution_sources(node: ir.Node, dtype: torch.dtype, trains: bool) -> list[str]:
-    (_, channels, *taps), strides = shape_of(inputs_of(node)[1]), node.attributes.get_ints("strides", [1])
-    if len(taps) > 2 or not isinstance(taps[-1], int):
+def _convolution_sources(
+    weight: Sequence[Any], strides: Sequence[Any], groups: int, dtype: torch.dtype, trains: bool
+) -> list[str]:
+    channels, taps = weight[1:2], list(weight[2:])
+    is_known = all(type(size) is int for size in (*channels, *taps, *strides))
+    if not (is_known and strides and len(taps) in (1, 2) and dtype in toolchain.CPP_TYPES):
         return []
-    if channels == 1 and node.attributes.get_int("group", 1) > 1:
+    if channels[0] == 1 and groups > 1:
         return [depthwise.source(dtype, taps[-1], strides[-1])] if depthwise.fits(taps[-1], strides[-1]) else []
     general = [
         cpp_source(name, dtype) for name in ("interleave.cpp", "direct.cpp" if dtype == torch.float32 else "unfold.cpp")

@@ -68,7 +68,9 @@ class Plan:
 
     def range(self, name: str, feeds: Iterable[str], fetches: Iterable[str], **options: Any) -> "Range":
         """`options` are the other fields of a `Cut`. Only nodes on a path to a fetch run."""
-        cut = Cut(name, tuple(dict.fromkeys(feeds)), tuple(dict.fromkeys(fetches)), **options)
+        return self.range_of(Cut.of(name, feeds, fetches, **options))
+
+    def range_of(self, cut: Cut) -> "Range":
         with self._lock:
             if cut not in self._ranges:
                 start = time.perf_counter()
@@ -83,21 +85,23 @@ class Plan:
         state = PartialGraphExecutionState(self, dict(zip(map(name_of, self.graph.inputs), inputs, strict=True)))
         return state.run_to([name_of(value) for value in self.graph.outputs])
 
-    def _compile(self, cut: Cut) -> "Range":
-        if (lowered := self._lowered.get(cut)) is not None:
-            return self._emit(cut, lowered)
-        lowered = self._extract(cut)
-        try:
+    def lowered(self, cut: Cut) -> Lowered:
+        if (lowered := self._lowered.get(cut)) is None:
+            lowered = self._extract(cut)
             if self.lower:
                 self.lower(lowered.graph)
-            made = self._emit(cut, lowered)
+            self._lowered[cut] = lowered
+        return lowered
+
+    def _compile(self, cut: Cut) -> "Range":
+        try:
+            return self._emit(cut, self.lowered(cut))
         except Exception as error:
             if self.on_failure is None:
                 raise
+            plain = self._extract(cut)  # which raises if the cut is at fault
             self.on_failure(error)  # in backward, it is too late for eager
-            return self._emit(cut, self._extract(cut))
-        self._lowered[cut] = lowered
-        return made
+            return self._emit(cut, plain)
 
     def _extract(self, cut: Cut) -> Lowered:
         if unknown := [name for name in (*cut.feeds, *cut.fetches) if name not in self.values]:

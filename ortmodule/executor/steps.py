@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,8 +16,8 @@ from ortmodule.executor.checkpoints import CheckpointedCall, hidden_from_checkpo
 from ortmodule.executor.plan import PartialGraphExecutionState, Plan, Range
 from ortmodule.executor.replay import Replay, ReplayedCall
 from ortmodule.executor.saved import measure_saved
-from ortmodule.graph.compiled import Compiled, Stage
-from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of
+from ortmodule.graph.compiled import Compiled, Cut, Stage
+from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of, rank_of
 from ortmodule.operators.shortcuts import closed_routes, watches_among
 from ortmodule.private import internals
 
@@ -87,6 +87,17 @@ class TrainingStep:
         with hidden_from_checkpoint():
             values = _run_forward(self, inputs)
             return self._join_autograd(call, values, views), functools.partial(call.checkpointed.save, values)
+
+    def lower_backward(self) -> None:
+        """Ahead of time, if one output is clearly the one to go back from. Its kernels are then built meanwhile."""
+        names = {index: name for runner in self.stages for index, name in runner.stage.outputs.items()}
+        losses = [name for name in names.values() if not rank_of(self.plan.values[name])]
+        if len(first := losses or list(names.values())) == 1:
+            arrived = {*first, *self.watches}
+            for runner in reversed(self.stages):
+                if not arrived.isdisjoint(runner.stage.arriving()):
+                    arrived.update(self.plan.lowered(runner.cut(arrived)).fetches)
+                    arrived.update([names[i] for i, name in runner.stage.inner_outputs.items() if name in arrived])
 
     def outputs_with_gradients(self) -> set[int]:
         """Those for which one has arrived so far."""
@@ -236,7 +247,7 @@ class _StageRunner:
             ctx.call, ctx.others = None, None if saves else ctx.others
         if key not in self._ranges:
             self.seen.update(arrived)
-            self._ranges[key] = self._specialise(*key, call.replay.activations if replays else ())
+            self._ranges[key] = plan.range_of(self.cut(*key[1:], call.replay.activations if replays else ()))
         PartialGraphExecutionState(plan, values, plan.yield_position + 1).run(self._ranges[key])
         return values
 
@@ -250,8 +261,8 @@ class _StageRunner:
         orders = self._find_orders(call.strides)
         return tuple((i, tuple(orders[i])) for i in seen if i in orders and tuple(orders[i]) != self._input_orders[i])
 
-    def _specialise(self, plan: Plan, arrived: Sequence[str], in_eager: _Orders, also_fed: Sequence[str]) -> Range:
-        stage = self.stage
+    def cut(self, arrived: Container[str], in_eager: _Orders = (), also_fed: Sequence[str] = ()) -> Cut:
+        stage, plan = self.stage, self.plan
         closed = [route for name in self._watches for route in closed_routes(plan.values[name], name in arrived)]
         feeds = [*stage.arriving(), *closed, *stage.saved, *stage.sizes, *stage.recordings, *also_fed]
         absent = tuple(name for name in (*stage.arriving(), *closed) if name not in arrived)
@@ -260,4 +271,4 @@ class _StageRunner:
         for index, name in stage.inputs.items():
             owned[name] = None if facts(plan.values[name]).sparse else orders[index]
         options = {"absent": absent, "owned": tuple(owned.items()), "donated": self._donated}
-        return plan.range(self.name, feeds, stage.leaving(), **options)
+        return Cut.of(self.name, feeds, stage.leaving(), **options)

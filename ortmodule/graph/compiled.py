@@ -1,5 +1,6 @@
 """`Compiled`: all that a call needs in order to run, as plain data. `serialization.py` writes and reads it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -119,6 +120,10 @@ class Cut:
     ] = ()  # fetches with memory of their own, and its order of axes
     donated: tuple[str, ...] = ()  # feeds that it may write to
     is_forward: bool = False  # so it also has the random draws and checks that no fetch needs
+
+    @classmethod
+    def of(cls, name: str, feeds: Iterable[str], fetches: Iterable[str], **options: Any) -> "Cut":
+        return cls(name, tuple(dict.fromkeys(feeds)), tuple(dict.fromkeys(fetches)), **options)
 
 
 @dataclass

@@ -221,6 +221,9 @@ class Session:
         lower = functools.partial(pipeline.lower, repeats=repeats, settings=self.settings, observe=observe)
         boundary, layouts = compiled.boundary, GradientLayouts(traced, compiled.boundary)
         step = step_for(compiled, lower, self.stop, layouts.orders)
+        if origin is Origin.COMPILED and isinstance(step, TrainingStep):
+            with contextlib.suppress(Exception):  # backward will meet it again, if it comes that way
+                step.lower_backward()
         self._say(LogLevel.INFO, f"{len(step.plan.nodes)} nodes {origin}")
         self._say(LogLevel.VERBOSE, step.forward.program.source)
         self.record.add(compiled, step.plan, origin)
