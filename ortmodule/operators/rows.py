@@ -1,11 +1,11 @@
 """Backward's matrix products on those rows of a gradient that are not zero.
 
-    rows, few = NonzeroRows(dy)
-    dx = RowProduct(dy, w, addend, rows, few)       few @ w, spread out over zeros or the addend
-    dw = RowProduct(dy, x, addend, rows, few)       few.T @ x[rows]
+    rows = NonzeroRows(dy)
+    dx = RowProduct(dy, w, addend, rows)       dy[rows] @ w, among zeros or the addend's other rows
+    dw = RowProduct(dy, x, addend, rows)       dy[rows].T @ x[rows]
 
 The rows are read from the gradient itself on each call, so nothing is assumed about where its zeros come from. When
-too few rows are zero, `rows` and `few` are None and the product is the ordinary one.
+too few rows are zero, `rows` is None and the product is the ordinary one.
 """
 
 import math
@@ -18,7 +18,7 @@ from ortmodule.operators.matmul import product_options
 from ortmodule.operators.table import Call, Wants, binder, kernel
 from ortmodule.operators.tally import Tally
 from ortmodule_kernels import rows as row_kernels
-from ortmodule_kernels.matmul import prepare
+from ortmodule_kernels.matmul import on_rows, prepare
 
 
 def weight_shape(node: ir.Node, position: int) -> list[int] | None:
@@ -33,30 +33,21 @@ def weight_shape(node: ir.Node, position: int) -> list[int] | None:
 
 
 @kernel("ortmodule::NonzeroRows")
-def nonzero_rows(dy: Tensor, *, most: float, least_rows: int) -> tuple[Tensor | None, Tensor | None]:
+def nonzero_rows(dy: Tensor, *, most: float, least_rows: int) -> on_rows.Rows | None:
     rows = row_kernels.nonzero_rows(dy, most) if dy.numel() >= least_rows * dy.shape[-1] else None
-    return rows, None if rows is None else row_kernels.take(dy, rows)
+    return None if rows is None else on_rows.Rows(rows)
 
 
 @binder("ortmodule::RowProduct")
 def _bind_row_product(node: ir.Node) -> Call:
-    options, position, tally = product_options(node), node.attributes["gradient"].as_int(), Tally()
-    in_place = options.pop("in_place")
-    multiply, multiply_few = prepare(**options, in_place=in_place), prepare(**options)
+    position, tally = node.attributes["gradient"].as_int(), Tally()
+    multiply, options = prepare(**product_options(node)), on_rows.Options(**product_options(node), gradient=position)
     weight = math.prod(weight_shape(node, position) or ())
 
-    def matmul_input_grad(dy: Tensor, w: Tensor, addend: Tensor | None, rows: Tensor | None, few: Tensor) -> Tensor:
-        count = math.prod(dy.shape[:-1])
-        tally.add(count, count if rows is None else len(rows), weight)
-        if rows is None:
-            return multiply(dy, w, addend)
-        dx = multiply_few(few, w, None)
-        return row_kernels.spread(dx, rows, (*dy.shape[:-1], dx.shape[1]), addend, in_place)
+    def run(a: Tensor, b: Tensor, addend: Tensor | None, rows: on_rows.Rows | None) -> Tensor:
+        count = math.prod(a.shape[:-1])
+        tally.add(count, count if rows is None else len(rows.numbers), weight)
+        return multiply(a, b, addend) if rows is None else on_rows.multiply(a, b, addend, rows, options)
 
-    def matmul_weight_grad(a: Tensor, b: Tensor, addend: Tensor | None, rows: Tensor | None, few: Tensor) -> Tensor:
-        tally.add(len(a), len(a if rows is None else rows), weight)
-        if rows is not None:
-            a, b = (few, row_kernels.take(b, rows)) if position == 0 else (row_kernels.take(a, rows), few)
-        return multiply(a, b, addend)
-
-    return Call(matmul_weight_grad if options["transpose_a"] else matmul_input_grad, [Wants.TENSOR] * 5, tally=tally)
+    run.__name__ = "matmul_weight_grad" if options.transpose_a else "matmul_input_grad"
+    return Call(run, [Wants.TENSOR] * 4, tally=tally)

@@ -32,14 +32,16 @@ constexpr int BYTES_PER_WORD = 4 * TILE_ROWS;  // that a tile fetches while it m
 // Walks the cache lines of a matrix that is needed next, a few at a time, while the multipliers are busy.
 struct Lookahead {
   const char* run = nullptr;
+  const i64* chosen = nullptr;
   i64 runs = 0, run_bytes = 0, stride = 0, offset = 0;
 
   Lookahead() = default;
-  Lookahead(Matrix m, i64 rows, i64 columns) : run(m.data) {
+  Lookahead(Lines m, i64 rows, i64 columns) : chosen(m.chosen) {
     bool by_row = m.column_stride == 1;
     runs = columns <= 0 || rows <= 0 ? 0 : by_row ? rows : columns;
     run_bytes = (by_row ? columns : rows) * m.item_size;
     stride = (by_row ? m.row_stride : m.column_stride) * m.item_size;
+    if (runs) run = m.start().data;
   }
   i64 words() const { return runs * divide_up(run_bytes, BYTES_PER_WORD); }
 
@@ -47,7 +49,11 @@ struct Lookahead {
   i64 take(i64 most, const char*& start) {
     i64 count = least(most, divide_up(run_bytes - offset, BYTES_PER_WORD));
     start = run + offset;
-    if ((offset += count * BYTES_PER_WORD) >= run_bytes) offset = 0, run += stride, runs--;
+    if ((offset += count * BYTES_PER_WORD) >= run_bytes) {
+      offset = 0, runs--;
+      if (chosen && runs) run += (chosen[1] - chosen[0]) * stride, chosen++;
+      else run += stride;
+    }
     return count;
   }
 };
@@ -85,7 +91,7 @@ SIMD_INLINE void add_products(vfloat (&sums)[TILE_ROWS][VECTORS], const float* c
 
 // The part of the result that a tile is, and what is added to it.
 struct Target {
-  Matrix addend, out;
+  Lines addend, out;  // with chosen rows only if there is a gap between them
   int rows, columns;
 };
 
@@ -99,7 +105,7 @@ SIMD_INLINE void store_whole(Element* p, vfloat x) {
   }
 }
 
-// For the tiles at the edges.
+// For the tiles at the edges and at gaps.
 __attribute__((noinline)) static void finish_slowly(const float* sums, const Target& to) {
 #pragma GCC unroll 1
   for (int i = 0; i < to.rows; i++) {
@@ -107,8 +113,8 @@ __attribute__((noinline)) static void finish_slowly(const float* sums, const Tar
     for (int j = 0; j < to.columns; j += LANES) {
       int count = lanes_of(to.columns - j);
       vfloat sum = load(sums + i * TILE_COLUMNS + j);
-      if (to.addend.data) with_elements(to.addend.from(i, j), [&](auto* p) { sum += load(p, count); });
-      with_elements(to.out.from(i, j), [&](auto* p) { store(p, sum, count); });
+      if (to.addend.data) with_elements(to.addend.from(i, j).start(), [&](auto* p) { sum += load(p, count); });
+      with_elements(to.out.from(i, j).start(), [&](auto* p) { store(p, sum, count); });
     }
   }
 }
@@ -131,7 +137,7 @@ __attribute__((noinline)) static void multiply_tile(const float* const* given, c
     for (auto& row : rows) row += count * STEP;
     panel += count * TILE_COLUMNS;
   }
-  if (VECTORS < TILE_VECTORS || to.rows < TILE_ROWS || to.columns < TILE_COLUMNS) {
+  if (VECTORS < TILE_VECTORS || to.rows < TILE_ROWS || to.columns < TILE_COLUMNS || to.addend.chosen || to.out.chosen) {
     float spilled[TILE_ROWS * TILE_COLUMNS];
     for_sums(sums, [&](int i, int j, vfloat sum) INLINE { store(spilled + i * TILE_COLUMNS + j * LANES, sum); });
     return finish_slowly(spilled, to);
@@ -155,11 +161,15 @@ SIMD_INLINE void prefetch_tile(Matrix m, int rows, int columns) {
     for (int line = 0; line < columns * m.item_size; line += 64) __builtin_prefetch(m.from(i, 0).data + line, 1, 3);
 }
 
+SIMD_INLINE Lines rows_of_tile(Lines m, i64 first, int rows) {
+  return m.has_gap(first, rows) ? m.from(first, 0) : Lines(m.from(first, 0).start());
+}
+
 // ---- Blocks ----
 
 // out = a @ packed_b + addend. With `packed_a` null, the words of a are read where they are.
-static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packed_a, const float* packed_b,
-                           Matrix addend, Matrix out, Lookahead next_b) {
+static void multiply_block(i64 m, i64 n, i64 words, Lines a, const float* packed_a, const float* packed_b,
+                           Lines addend, Lines out, Lookahead next_b) {
   // Only the last rows fetch b's next block, or the others would push it out again.
   i64 spare_words = (divide_up(n, TILE_COLUMNS) - 1) * words;  // one tile fetches the next rows
   i64 first_ahead = spare_words ? m - (next_b.words() / spare_words + 2) * TILE_ROWS : 0;
@@ -169,15 +179,16 @@ static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packe
     const float* row_of[TILE_ROWS];
     for (int r = 0; r < TILE_ROWS; r++) {
       i64 row = least(i + r, m - 1);
-      row_of[r] = packed_a ? panel_of((float*)packed_a, row, words, LANES) : (const float*)a.from(row, 0).data;
+      row_of[r] = packed_a ? panel_of((float*)packed_a, row, words, LANES) : (const float*)a.from(row, 0).start().data;
     }
     Lookahead next_a(a.from(i + rows, 0), least(m - i - rows, TILE_ROWS), words * PER_WORD);
-    if (packed_a) next_a = {{(char*)(packed_a + (i + LANES) * words), 0, 1, sizeof(float)}, 1, TILE_ROWS * words};
+    if (packed_a) next_a = {Matrix{(char*)(packed_a + (i + LANES) * words), 0, 1, sizeof(float)}, 1, TILE_ROWS * words};
+    const Lines own_addend = rows_of_tile(addend, i, rows), own_out = rows_of_tile(out, i, rows);
     for (i64 j = 0; j < n; j += TILE_COLUMNS) {
       int columns = least(n - j, TILE_COLUMNS);
-      Target to = {addend.from(i, j), out.from(i, j), rows, columns};
-      prefetch_tile(to.out, rows, columns);
-      if (addend.row_stride && addend.data != out.data) prefetch_tile(to.addend, rows, columns);
+      Target to = {own_addend.from(0, j), own_out.from(0, j), rows, columns};
+      prefetch_tile(to.out.start(), rows, columns);
+      if (addend.row_stride && addend.data != out.data) prefetch_tile(to.addend.start(), rows, columns);
       auto multiply = TILES[packed_a != nullptr][(columns - 1) / LANES];
       multiply(row_of, packed_b + j * words, words, to, next_a, i < first_ahead ? idle : next_b);
     }
@@ -185,14 +196,14 @@ static void multiply_block(i64 m, i64 n, i64 words, Matrix a, const float* packe
 }
 
 // out = a @ b + addend for m, n, k > 0. The addend may be null, repeat one row, or be `out` itself.
-static void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix addend, Matrix out, Workspace& space) {
+static void multiply(i64 m, i64 n, i64 k, Lines a, Lines b, Lines addend, Lines out, Workspace& space) {
   bool a_is_words = a.column_stride == 1 && a.item_size == sizeof(Operand) && sizeof(Operand) * PER_WORD == 4;
   i64 depth = even_block(k, DEPTH_WORDS * PER_WORD, LANES * PER_WORD);
   i64 width = B_WORDS / (depth / PER_WORD) / TILE_COLUMNS * TILE_COLUMNS;
   bool needs_partial = k > depth && out.item_size != sizeof(float);
   i64 block_rows = even_block(m, BLOCK_ROWS, LANES);
   i64 block_columns = needs_partial ? even_block(n, BLOCK_COLUMNS, TILE_COLUMNS) : n;
-  Matrix partial = {(char*)space.partial, block_columns + LANES, 1, sizeof(float)};
+  Lines partial = Matrix{(char*)space.partial, block_columns + LANES, 1, sizeof(float)};
   for (i64 i = 0; i < m; i += block_rows) {
     for (i64 first = 0; first < n; first += block_columns) {
       i64 rows = least(m - i, block_rows), end = least(first + block_columns, n);
@@ -204,7 +215,7 @@ static void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix addend, Mat
         for (i64 j = first; j < end; j += step) {
           i64 columns = least(end - j, step);
           pack(b.from(d, j), deep, columns, TILE_COLUMNS, space.b);
-          Matrix result = out.from(i, j), sums = needs_partial ? partial.from(0, j - first) : result;
+          Lines result = out.from(i, j), sums = needs_partial ? partial.from(0, j - first) : result;
           Lookahead next_b = j + step < end ? Lookahead(b.from(d, j + step), deep, least(end - j - step, step))
                                             : Lookahead(b.from(d + deep, first), least(k - d - deep, depth), step);
           multiply_block(rows, columns, divide_up(deep, PER_WORD), a.from(i, d), packs_a ? space.a : nullptr, space.b,

@@ -30,6 +30,23 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride, item_size}; }
 };
 
+// A matrix of the `chosen` lines of another, if any are chosen. A line is a row or a column of adjacent elements.
+struct Lines : Matrix {
+  const i64* chosen;  // ascending
+
+  Lines(Matrix m = {}, const i64* chosen = nullptr) : Matrix(m), chosen(chosen) {}
+  Lines from(i64 row, i64 column) const {
+    if (!chosen) return Matrix::from(row, column);
+    if (column_stride == 1) return {Matrix::from(0, column), chosen + row};
+    return {Matrix::from(row, 0), chosen + column};
+  }
+  Lines transposed() const { return {Matrix::transposed(), chosen}; }
+  i64 line(i64 i) const { return chosen ? chosen[i] : i; }
+  bool has_gap(i64 first, i64 count) const { return chosen && chosen[first + count - 1] - chosen[first] >= count; }
+  // From its first line on, as if no line were left out.
+  Matrix start() const { return column_stride == 1 ? Matrix::from(line(0), 0) : Matrix::from(0, line(0)); }
+};
+
 // Calls `use` with the data of `m` as a pointer of its type.
 template <class Use>
 SIMD_INLINE void with_elements(const Matrix& m, Use use) {
@@ -108,15 +125,16 @@ SIMD_INLINE float* panel_of(float* packed, u32 column, i64 words, u32 width) {
 }
 
 template <class Source>
-static void pack_columns(const Source* source, i64 stride, i64 depth, i64 columns, int width, float* packed) {
+static void pack_columns(const Source* source, Lines m, i64 depth, i64 columns, int width, float* packed) {
   constexpr int STEP = LANES * PER_WORD;
-  i64 words = divide_up(depth, PER_WORD);
+  const i64 words = divide_up(depth, PER_WORD), stride = m.column_stride;
   for (i64 column = 0; column < columns; column += LANES) {
     float* panel = panel_of(packed, column, words, width);
+    const bool is_whole = column + LANES <= columns && !m.has_gap(column, LANES);
     for (i64 k = 0; k < depth; k += STEP, panel += LANES * width) {
-      const Source* p = source + column * stride + k;
       vfloat block[LANES];
-      if (k + STEP <= depth && column + LANES <= columns) {
+      if (k + STEP <= depth && is_whole) {
+        const Source* p = source + m.line(column) * stride + k;
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++, p += stride) {
           block[i] = words_along(p, STEP);
@@ -129,7 +147,8 @@ static void pack_columns(const Source* source, i64 stride, i64 depth, i64 column
       } else {
         int count = lanes_of(depth - k, STEP);
 #pragma GCC unroll 1
-        for (int i = 0; i < LANES; i++) block[i] = column + i < columns ? words_along(p + i * stride, count) : vfloat{};
+        for (int i = 0; i < LANES; i++)
+          block[i] = column + i < columns ? words_along(source + m.line(column + i) * stride + k, count) : vfloat{};
         transpose(block);
 #pragma GCC unroll 1
         for (int i = 0; i * PER_WORD < count; i++) store(panel + i * width, block[i]);
@@ -139,14 +158,16 @@ static void pack_columns(const Source* source, i64 stride, i64 depth, i64 column
 }
 
 template <class Source>
-static void pack_rows(const Source* source, i64 stride, i64 depth, i64 columns, int width, float* packed) {
+static void pack_rows(const Source* source, Lines m, i64 depth, i64 columns, int width, float* packed) {
   constexpr int GROUP = 8 * PER_WORD;  // rows read side by side, so that writes fill whole runs of a panel
-  i64 words = divide_up(depth, PER_WORD);
+  const i64 words = divide_up(depth, PER_WORD), stride = m.row_stride;
   for (i64 first = 0; first < depth; first += GROUP) {
+    const bool is_whole = first + GROUP <= depth && !m.has_gap(first, GROUP);
+    const Source* start = source + m.line(first) * stride;
     for (i64 column = 0; column < columns; column += LANES) {
       float* panel = panel_of(packed, column, words, width) + first / PER_WORD * width;
-      const Source* p = source + first * stride + column;
-      if (first + GROUP <= depth && column + LANES <= columns) {
+      if (is_whole && column + LANES <= columns) {
+        const Source* p = start + column;
         for (int k = 0; k < GROUP; k += PER_WORD, p += PER_WORD * stride, panel += width) {
           for (int i = 0; i < PER_WORD; i++) __builtin_prefetch(p + (GROUP + i) * stride, 0, 2);
           __builtin_prefetch(panel + GROUP / PER_WORD * width, 1, 3);
@@ -156,18 +177,20 @@ static void pack_rows(const Source* source, i64 stride, i64 depth, i64 columns, 
         int count = lanes_of(columns - column);
         i64 end = least(first + GROUP, depth);
 #pragma GCC unroll 1
-        for (i64 k = first; k < end; k += PER_WORD, p += PER_WORD * stride, panel += width)
-          store(panel, words_across(p, count, p + stride, k + 1 < depth ? count : 0));
+        for (i64 k = first; k < end; k += PER_WORD, panel += width) {
+          auto row = [&](i64 i) { return source + m.line(least(i, depth - 1)) * stride + column; };
+          store(panel, words_across(row(k), count, row(k + 1), k + 1 < depth ? count : 0));
+        }
       }
     }
   }
 }
 
 // Copies a depth x columns matrix into panels of `width` columns, each laid out word by word and padded with zeros.
-static void pack(Matrix m, i64 depth, i64 columns, int width, float* packed) {
+static void pack(Lines m, i64 depth, i64 columns, int width, float* packed) {
   with_elements(m, [&](auto* source) {
-    if (m.column_stride == 1) pack_rows(source, m.row_stride, depth, columns, width, packed);
-    else pack_columns(source, m.column_stride, depth, columns, width, packed);
+    if (m.column_stride == 1) pack_rows(source, m, depth, columns, width, packed);
+    else pack_columns(source, m, depth, columns, width, packed);
   });
 }
 

@@ -35,7 +35,7 @@ def matmul(
     `dtype` casts both operands first, and `out_dtype` casts the result; a kernel may leave out the rounding to `dtype`
     between the sum and that cast. `out` receives the result, and may be `bias` itself but overlap nothing else.
     """
-    return product(_describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype), a, b, bias, out)
+    return product(describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype), a, b, bias, out)
 
 
 def prepare(
@@ -54,7 +54,7 @@ def prepare(
         known, is_like, problem, run = last
         if situation == known and is_like(*operands):
             return run(problem, a, b, bias, out)
-        problem = _describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype)
+        problem = describe(a, b, bias, out, transpose_a, transpose_b, dtype, out_dtype)
         result = product(problem, a, b, bias, out)
         last = situation, likeness.like(*operands), problem, product.shortcut(problem, a, b, bias, out)
         return result
@@ -62,7 +62,7 @@ def prepare(
     return matmul
 
 
-def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *options: Any) -> Problem:
+def describe(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *options: Any) -> Problem:
     return _problem(
         a.device,
         *options,

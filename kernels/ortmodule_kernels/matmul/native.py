@@ -24,7 +24,14 @@ def refusal(problem: Problem, *tensors: Tensor | None) -> str | None:
     return (problem.launch or _Launch.attach(problem)).refusal
 
 
-def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def can_choose_rows(problem: Problem) -> bool:
+    return refusal(problem) is None and problem.launch.has_lines
+
+
+def run(
+    problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, rows: Tensor | None = None
+) -> Tensor:
+    """`rows` are the only ones of `a`, before its transpose, that are read. They ascend, and lie side by side."""
     launch = problem.launch or _Launch.attach(problem)
     if launch.copies_a:
         a = (a.mT if problem.transpose_a else a).contiguous()
@@ -35,8 +42,9 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
     if out is None:
         out = launch.allocate()
     addend = None if bias is None else bias.data_ptr()
+    chosen, count = (None, 0) if rows is None else (rows.data_ptr(), len(rows))
     if not _kernel(problem.factor_dtype)(
-        launch.plan, a.data_ptr(), b.data_ptr(), addend, out.data_ptr(), torch.get_num_threads()
+        launch.plan, a.data_ptr(), b.data_ptr(), addend, out.data_ptr(), chosen, count, torch.get_num_threads()
     ):
         raise MemoryError("no memory is left for the workspace of a matrix product")
     return out
@@ -44,7 +52,8 @@ def run(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
 
 @functools.cache
 def _kernel(dtype: torch.dtype) -> Callable[..., bool]:
-    return toolchain.function(source(dtype), "product", *[ctypes.c_void_p] * 5, ctypes.c_int, returns=ctypes.c_bool)
+    arguments = *[ctypes.c_void_p] * 6, ctypes.c_int64, ctypes.c_int
+    return toolchain.function(source(dtype), "product", *arguments, returns=ctypes.c_bool)
 
 
 class _Launch:
@@ -76,6 +85,9 @@ class _Launch:
         if len(batch) > _BATCH_AXES:
             self.refusal = f"more than {_BATCH_AXES} batch axes"
             return
+        is_one_matrix = not (batch or self.copies_a or self.copies_b) and min(a.shape[-1], shape[-1], rows) > 1
+        has_columns = a_row == 1 and not a.by_row and b.by_row
+        self.has_lines = is_one_matrix and (has_columns if problem.transpose_a else a.by_row and a_row != 1)
         batch[:0] = [(1, (0, 0, 0, 0))] * (_BATCH_AXES - len(batch))
         matrices = [
             (a, (a_row, 1) if a.by_row else (1, a.strides[-1])),

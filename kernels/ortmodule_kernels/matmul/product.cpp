@@ -12,11 +12,11 @@ struct Plan {
   i64 batch[BATCH_AXES], m, n, k;
   Layout a, b, addend, out;
 
-  Matrix matrix(const Layout& layout, char* data, i64 index) const {
+  Lines matrix(const Layout& layout, char* data, i64 index, const i64* chosen) const {
     if (!data) return {};
     for (int axis = BATCH_AXES - 1; index; index /= batch[axis--])
       data += index % batch[axis] * layout.batch_strides[axis] * layout.item_size;
-    return {data, layout.row_stride, layout.column_stride, layout.item_size};
+    return {{data, layout.row_stride, layout.column_stride, layout.item_size}, chosen};
   }
 };
 
@@ -40,10 +40,14 @@ struct Grid {
   }
 };
 
-// Returns whether there was memory enough.
-extern "C" bool product(const Plan* given, char* a, char* b, char* addend, char* out, int threads) {
+// Returns whether there was memory enough. With `chosen`, only `count` of a's lines take part: its rows, and then
+// those of the result too, or else its columns, and the rows of b.
+extern "C" bool product(const Plan* given, char* a, char* b, char* addend, char* out, const i64* chosen, i64 count,
+                        int threads) {
   constexpr double WORK_PER_THREAD = 1 << 17;  // multiplications that outweigh waking a thread
-  const Plan& plan = *given;
+  Plan plan = *given;
+  const i64 *rows = plan.a.column_stride == 1 ? chosen : nullptr, *depths = rows ? nullptr : chosen;
+  if (chosen) (rows ? plan.m : plan.k) = count;
   i64 batch = 1;
   for (i64 size : plan.batch) batch *= size;
   double useful = (double)batch * plan.m * plan.n * plan.k / WORK_PER_THREAD;
@@ -61,8 +65,9 @@ extern "C" bool product(const Plan* given, char* a, char* b, char* addend, char*
     if (!space) return __atomic_store_n(&succeeded, false, __ATOMIC_RELAXED);
     i64 index = task / parts, i = task % parts / across * grid.rows, j = task % across * grid.columns;
     multiply(least(plan.m - i, grid.rows), least(plan.n - j, grid.columns), plan.k,
-             plan.matrix(plan.a, a, index).from(i, 0), plan.matrix(plan.b, b, index).from(0, j),
-             plan.matrix(plan.addend, addend, index).from(i, j), plan.matrix(plan.out, out, index).from(i, j), *space);
+             plan.matrix(plan.a, a, index, chosen).from(i, 0), plan.matrix(plan.b, b, index, depths).from(0, j),
+             plan.matrix(plan.addend, addend, index, rows).from(i, j),
+             plan.matrix(plan.out, out, index, rows).from(i, j), *space);
   };
   if (workers == 1) {
     for (i64 task = 0; task < batch * parts; task++) run(task);

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import buffers, toolchain
 
-__all__ = ["nonzero_rows", "prepare", "spread", "take"]
+__all__ = ["fill_others", "nonzero_rows", "prepare", "spread", "take"]
 
 SOURCE = Path(__file__).with_name("rows.cpp").read_text()
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
@@ -52,24 +52,31 @@ def spread(
     few: Tensor, rows: Tensor, shape: Sequence[int], addend: Tensor | None = None, in_place: bool = False
 ) -> Tensor:
     """`addend`, or else zeros, in `shape`, with `few` added to the ascending `rows`. `in_place` may reuse `addend`."""
-    count, columns = math.prod(shape[:-1]), shape[-1]
     if addend is not None and in_place and addend.is_contiguous():
         out = addend
     else:
         out = buffers.empty(shape, few.dtype, few.device)
-    if addend is not None:
-        addend = addend.to(few.dtype).expand(shape).reshape(count, columns)
-    if not _is_native(few) or not out.numel():
-        matrix = out.view(count, columns)
-        (matrix.zero_() if addend is None else matrix.copy_(addend)).index_add_(0, rows, few)
-        return out
-    if addend is not None and addend.stride(1) != 1:
-        addend = addend.contiguous()
-    few, rows = few.contiguous(), rows.contiguous()
-    given = (None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))
-    target = out.data_ptr(), count, columns
-    _spread(few.dtype)(few.data_ptr(), rows.data_ptr(), len(rows), *given, *target, torch.get_num_threads())
+    if _is_native(few) and out.numel():
+        _launch_spread(few.contiguous(), rows.contiguous(), addend, out)
+    else:
+        filled = out.zero_() if addend is None else out.copy_(addend)
+        filled.view(math.prod(shape[:-1]), shape[-1]).index_add_(0, rows, few)
     return out
+
+
+def fill_others(out: Tensor, rows: Tensor, addend: Tensor | None) -> None:
+    """Write `addend`, or else zeros, to all but the ascending `rows` of a contiguous result of our own kernels."""
+    _launch_spread(None, rows, addend, out)
+
+
+def _launch_spread(few: Tensor | None, rows: Tensor, addend: Tensor | None, out: Tensor) -> None:
+    matrix = out.view(-1, out.shape[-1])
+    if addend is not None:
+        addend = addend.to(out.dtype).expand(out.shape).reshape(matrix.shape)
+        addend = addend if addend.stride(1) == 1 else addend.contiguous()
+    given = (None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))
+    chosen = None if few is None else few.data_ptr(), rows.data_ptr(), len(rows)
+    _spread(out.dtype)(*chosen, *given, out.data_ptr(), *matrix.shape, torch.get_num_threads())
 
 
 def _is_native(x: Tensor) -> bool:

@@ -36,6 +36,7 @@ extern "C" i64 find_rows(const char* matrix, i64 rows, i64 columns, i64 stride, 
 }
 
 // out = addend, or zeros if that is null; then out[chosen] += few. `chosen` ascends, and the addend may be `out`.
+// Without `few`, the chosen rows stay as they are.
 template <class T>
 static void spread(const T* few, const i64* chosen, i64 count, const T* addend, i64 addend_stride, T* out, i64 rows,
                    i64 columns, int threads) {
@@ -47,7 +48,9 @@ static void spread(const T* few, const i64* chosen, i64 count, const T* addend, 
       if (chosen[middle] < i) low = middle + 1;
       else high = middle;
     }
-    const T* own = low < count && chosen[low] == i ? few + low * columns : nullptr;
+    const bool is_chosen = low < count && chosen[low] == i;
+    if (is_chosen && !few) continue;
+    const T* own = is_chosen ? few + low * columns : nullptr;
     const T* other = addend ? addend + i * addend_stride : nullptr;
     T* target = out + i * columns;
     if (own && other) {

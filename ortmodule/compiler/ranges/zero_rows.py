@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graph_transformers.facts import facts
 from ortmodule.graph.builder import Builder
-from ortmodule.graph.values import INT64, device_of, inputs_of, operator_of, set_inputs, shape_of, source_of, type_of
+from ortmodule.graph.values import INT64, Type, device_of, inputs_of, operator_of, set_inputs, shape_of, source_of
 from ortmodule.operators.rows import weight_shape
 from ortmodule.settings import Settings
 from ortmodule_kernels import rows as row_kernels
@@ -26,8 +26,7 @@ def skip_zero_rows(graph: ir.Graph, _: Settings) -> None:
         if weight is None or math.prod(weight) < LEAST_WEIGHT or device_of(gradient) != "cpu":
             continue
         if (source := _unreshaped(gradient)) not in searches:
-            few = type_of(gradient)._replace(shape=(ir.SymbolicDim(None), shape_of(gradient)[-1]))
-            types = [few._replace(dtype=INT64, shape=few.shape[:1]), few]
+            types = [Type(INT64, (ir.SymbolicDim(None),), "cpu")]
             size = math.prod(weight)
             options = {"most": size / (size + COPY_COST * sum(weight)), "least_rows": LEAST_WORK // size}
             searches[source] = Builder.beside(node).node("ortmodule::NonzeroRows", [gradient], types, **options)
