@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from ortmodule.capture.symbols import SYMBOLIC
 from ortmodule.private import dtensor, internals, saved_tensors
 from ortmodule.private.dtensor import DTensor
+from ortmodule.private.dynamo.states import example_of
 from ortmodule.private.dynamo.traced import HAS_TAIL
 
 
@@ -36,7 +37,7 @@ def _find_cut(nodes: list[fx.Node], meshes: Sequence[Any]) -> int:
         cut = len(nodes) - 1
     position = {node: index for index, node in enumerate(nodes)}
     for index in reversed(range(cut)):
-        node, x = nodes[index], _example(nodes[index])
+        node, x = nodes[index], example_of(nodes[index])
         outside = [user for user in node.users if position[user] >= cut]
         if outside and type(x) is DTensor and not dtensor.can_leave_graph(x, meshes):
             cut = index
@@ -48,7 +49,7 @@ def _find_cut(nodes: list[fx.Node], meshes: Sequence[Any]) -> int:
 
 
 def _may_send_partial_sum(reader: fx.Node, node: fx.Node) -> bool:
-    x, y = _example(node), _example(reader)
+    x, y = example_of(node), example_of(reader)
     if type(x) is not DTensor or not x.requires_grad or dtensor.name_of(reader).endswith(dtensor.REDISTRIBUTING):
         return False
     replicated = [dim for dim, each in enumerate(x.placements) if each.is_replicate() and x.device_mesh.size(dim) > 1]
@@ -63,12 +64,8 @@ def _passes_sums_on(node: fx.Node) -> bool:
     return _has_gradient(node) and all(dtensor.passes_sums_on(x.grad_fn) for x in _tensors(node))
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _tensors(node: fx.Node) -> list[Tensor]:
-    return [x for x in internals.leaves(_example(node)) if isinstance(x, Tensor)]
+    return [x for x in internals.leaves(example_of(node)) if isinstance(x, Tensor)]
 
 
 def _has_gradient(node: fx.Node) -> bool:
@@ -77,7 +74,7 @@ def _has_gradient(node: fx.Node) -> bool:
 
 def _holds_tensors(node: fx.Node) -> bool:
     """A tuple cannot be a result. Dynamo takes its items out at once."""
-    return isinstance(_example(node), tuple | list) and bool(_tensors(node))
+    return isinstance(example_of(node), tuple | list) and bool(_tensors(node))
 
 
 def _split(module: fx.GraphModule, tail: list[fx.Node]) -> fx.GraphModule:
@@ -88,7 +85,7 @@ def _split(module: fx.GraphModule, tail: list[fx.Node]) -> fx.GraphModule:
     for node in itertools.chain.from_iterable(reader.all_input_nodes for reader in pending):
         if node in moved or node in copies or node in repeated:
             continue
-        if isinstance(_example(node), (Tensor, *SYMBOLIC)):
+        if isinstance(example_of(node), (Tensor, *SYMBOLIC)):
             results.append(node)
             copies[node] = graph.placeholder(node.name)
         else:

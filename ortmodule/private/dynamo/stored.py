@@ -227,18 +227,27 @@ def holds(data: bytes, frame: Any) -> bool:
 
 def load(data: bytes, frame: Any, load_graph: Callable[[], Any]) -> Restored | None:
     """None if the trace does not hold here. `load_graph` gives the function that runs its graph, or None."""
-    if (checked := _check(data, frame)) is None:
+    if (trace := _check(data, frame)) is None:
         return None
-    evidence, added, installed, paths, plain, ordered, code = checked
-    frame.f_globals.update(added)
-    guards = _build_guards(frame, evidence, plain, ordered)
+    frame.f_globals.update(trace.added)
+    guards = _build_guards(frame, trace.evidence, trace.plain, trace.ordered)
     if not guards.guard_manager.check(frame.f_locals) or (run := load_graph()) is None:
         return None
-    frame.f_globals.update({name: torch.compiler.disable(run) for name, path in paths.items() if path == ("graph", "")})
-    return Restored(code, guards, evidence.witnesses, evidence.conditions, installed)
+    frame.f_globals.update({name: torch.compiler.disable(run) for name in trace.graph_names})
+    return Restored(trace.code, guards, trace.evidence.witnesses, trace.evidence.conditions, trace.installed)
 
 
-def _check(data: bytes, frame: Any) -> tuple[Any, ...] | None:
+class _Checked(NamedTuple):
+    code: types.CodeType
+    evidence: _Evidence
+    added: dict[str, Any]  # the globals that the code needs
+    installed: list[str]  # those that are ours to remove
+    graph_names: list[str]  # those that stand for the graph
+    plain: list[tuple[Any, str]]  # the guards without a witness
+    ordered: list[Any]  # the dictionaries whose order matters
+
+
+def _check(data: bytes, frame: Any) -> _Checked | None:
     """The parts of a trace, if each witness gives its old answer."""
     count, data = pickling.loads(data)
     installed = [f"___ortmodule_{next(_numbers)}" for _ in range(count)]
@@ -259,7 +268,8 @@ def _check(data: bytes, frame: Any) -> tuple[Any, ...] | None:
     asked = evidence.answers(Scope(frame.f_locals, everywhere), portraits, locate)
     if any(a != b for a, b in zip(asked, answers, strict=True)) or list(map(_digest_of, evidence.files)) != digests:
         return None
-    return evidence, added, installed, paths, plain, ordered, code
+    graph_names = [name for name, way in paths.items() if way == ("graph", "")]
+    return _Checked(code, evidence, added, installed, graph_names, plain, ordered)
 
 
 def _build_guards(frame: Any, evidence: _Evidence, plain: list[tuple[Any, str]], ordered: list[Any]) -> Any:

@@ -75,3 +75,15 @@ def test_each_layer_differs_in_one_thing(fused):
     tower.layers[9].out.weight.requires_grad_(False)
     assert_parity(lambda model: ORTModule(model, cache_graphs=False), tower, one_step, atol=1e-3)
     assert 12 < len(fused) < 2 * 15
+
+
+@pytest.mark.parametrize("back_from, is_foreseen", [(0, True), (1, False)])
+def test_backward_from_the_loss_is_lowered_before_it_is_called(fused, back_from, is_foreseen):
+    class WithLoss(Layer):
+        def forward(self, x):
+            return super().forward(x).square().mean(), self.out(x)
+
+    outputs = ORTModule(WithLoss(), cache_graphs=False)(randn(2, 5, 8))
+    fused.clear()
+    outputs[back_from].sum().backward()
+    assert bool(fused) != is_foreseen
