@@ -61,7 +61,8 @@ LEVELS = [
 COMPILER_LEVELS = [
     ["driver", "flow", "markers", "windows"],
     ["fusion"],
-    ["forward", "packing", "training", "ranges", "precompile"],
+    ["forward", "packing", "training", "ranges"],
+    ["precompile"],
     ["pipeline"],
 ]
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ortmodule
 from ortmodule import ORTFunction, ORTModule, explain, verify
+from ortmodule.compiler import pipeline
 from parity import assert_parity, randn
 from small_models import Mlp, Program, three_steps
 
@@ -93,9 +94,12 @@ def test_a_failure_of_our_own_is_a_fallback(monkeypatch, stage):
 
 @pytest.mark.may_fall_back
 def test_a_failure_of_our_own_in_backward_costs_only_speed(monkeypatch):
-    net, x = ORTModule(Mlp()), randn(4, 6)
+    monkeypatch.setattr(
+        pipeline, "RANGE", [*pipeline.RANGE, lambda graph, _: None if graph.name == "forward" else fail()]
+    )
+    net, x = ORTModule(Mlp(), cache_graphs=False), randn(4, 6)
     y = net(x).square().sum()
-    monkeypatch.setattr("ortmodule.compiler.fusion.fuse.find_clusters", fail)
+    assert not explain(net).fallbacks
     with pytest.warns(ortmodule.FallbackWarning, match="a fault of ours"):
         found = torch.autograd.grad(y, net.body.weight)
     torch.testing.assert_close(found, torch.autograd.grad(net.module(x).square().sum(), net.body.weight))
