@@ -20,6 +20,7 @@ import torch
 from .pages import Pages
 
 MIN_BYTES = 256 << 10  # malloc recycles smaller blocks well, and faster than Python can
+_HUGE_BYTES = 32 << 20  # from here on malloc keeps no freed block either
 _CACHE_LINE = 64
 _TRIM_PERIOD = 20_000  # allocations: many steps of any model
 
@@ -67,12 +68,19 @@ def release() -> None:
         _arena.release()
 
 
+def release_when_freed(x: torch.Tensor) -> None:
+    """If `x` is huge. For a result that torch goes on from, whose allocator would add to the arena's idle pages."""
+    if _arena is not None and x.layout is torch.strided and x.nbytes >= _HUGE_BYTES:
+        _arena.release_when_freed(x.untyped_storage().data_ptr())
+
+
 class _Lease(weakref.ref):
     """A weak reference to the block that a storage keeps alive, which remembers where the block was."""
 
-    __slots__ = ("end", "start")
+    __slots__ = ("end", "releaser", "start")
     start: int
     end: int
+    releaser: weakref.ref
 
 
 class Arena:
@@ -92,6 +100,16 @@ class Arena:
 
     def release(self) -> None:
         self._edit(self._release_above, 0)
+
+    def release_when_freed(self, address: int) -> None:
+        if (lease := self._leases.get(address - self._pages.origin)) is not None:
+            lease.releaser = weakref.ref(lease(), functools.partial(self._release_block, lease.start))
+
+    def _release_block(self, start: int, releaser: weakref.ref) -> None:
+        with self.lock:
+            lease = self._leases.get(start)
+            if lease is not None and getattr(lease, "releaser", None) is releaser:  # or it is another's by now
+                self._pages.release([(start, lease.end)])
 
     def _edit(self, change: Callable[[int], memoryview | None], argument: int) -> memoryview | None:
         """Ctrl-C may strike after any call, so none stands between taking something and the block that returns it."""

@@ -23,7 +23,7 @@ class Pages:
             self._map.madvise(mmap.MADV_HUGEPAGE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._skip = -address % PAGE
-        self._origin, self.memory = address + self._skip, memoryview(self._map)[self._skip : self._skip + capacity]
+        self.origin, self.memory = address + self._skip, memoryview(self._map)[self._skip : self._skip + capacity]
         self._taken = bytearray(-(-capacity // PAGE))
         self._remap = getattr(ctypes.CDLL(None), "mremap", None)
         if self._remap:
@@ -48,7 +48,7 @@ class Pages:
                 self._taken[pages.start : pages.stop] = bytes(len(pages))
 
     def _move(self, source: int, target: int) -> None:
-        old, new = (ctypes.c_void_p(self._origin + page * PAGE) for page in (source, target))
+        old, new = (ctypes.c_void_p(self.origin + page * PAGE) for page in (source, target))
         if self._remap and self._remap(old, size := ctypes.c_size_t(PAGE), size, _MOVE, new) != -1:
             self._taken[source] = 0
         else:

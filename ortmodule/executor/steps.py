@@ -20,6 +20,7 @@ from ortmodule.graph.compiled import Compiled, Cut, Stage
 from ortmodule.graph.values import device_of, inputs_of, is_gpu, name_of, rank_of
 from ortmodule.operators.shortcuts import closed_routes, watches_among
 from ortmodule.private import internals
+from ortmodule_kernels import buffers
 
 _Orders = tuple[tuple[int, tuple[int, ...]], ...]  # inputs, each with an order of axes
 # From the strides of the gradients that have arrived, by output, to the order of axes that eager gives each input's
@@ -158,6 +159,9 @@ class Backward(torch.autograd.Function):
             ctx.save_for_backward(*map(values.__getitem__, stage.saved))
             for name in stage.recordings:
                 ctx.others[name] = values[name]
+        for index, name in stage.outputs.items():
+            if name in ctx.runner.seen:  # as logits are, whose loss the caller computes
+                buffers.release_when_freed(outputs[index])
         return *[outputs[index] for index in stage.outputs], *map(_token, ctx.runner.tokens)
 
     @staticmethod

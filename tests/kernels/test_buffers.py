@@ -131,6 +131,16 @@ def test_idle_memory_goes_back_after_a_while(monkeypatch):
     assert not large(16 * MIB)[4 * MIB : 14 * MIB].any()  # fresh pages are zero
 
 
+def test_huge_block_that_is_marked_goes_back_when_it_is_freed():
+    before, x, after = (large(size).fill_(1) for size in (3 * MIB, 40 * MIB, 3 * MIB))
+    buffers.release_when_freed(x[1:])
+    assert x.all()
+    del x
+    assert not large(40 * MIB)[2 * MIB : 38 * MIB].any() and before.all() and after.all()
+    large(40 * MIB).fill_(1)
+    assert large(40 * MIB).all()  # the mark was for that block alone
+
+
 def test_torch_allocates_what_the_arena_cannot(arena):
     assert large(300 * MIB).untyped_storage().resizable() and arena.recent_top == 0
     assert buffers.empty((MIB,), torch.float32, "meta").is_meta
