@@ -167,6 +167,7 @@ def pretended_gpu(target: Target = H100, compiles: bool = False) -> Iterator[Gpu
         mock.patch.object(torch.version, "hip", "7.0" if target.gpu.backend == "hip" else None),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True),
         mock.patch.object(torch.autograd, "_engine_run_backward", engine),
+        mock.patch("torch._subclasses.fake_tensor.init_gpu_context", lambda device: None),
         mock.patch.object(FakeTensor, "data_ptr", _address),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", lambda *args, **kwargs: gpu.launch(*args, **kwargs)),

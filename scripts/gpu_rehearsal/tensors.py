@@ -54,6 +54,8 @@ class GpuTensors(FakeTensorMode):
                 result = self._on_host(op, args, kwargs)
                 if isinstance(result, Tensor) and target is None:
                     result = self._upload(result)
+            elif op is torch.ops.aten.addmm.dtype_out:  # torch 2.11's fake kernel takes the dtype for `beta`
+                result = kwargs["out"]
             else:
                 result = super().dispatch(op, types, args, kwargs)
                 if not is_free(op):

@@ -326,7 +326,8 @@ def stored_frames(captured: Captured) -> bool:
     table["factor"] = 3
     counts.append(traces(3))
     unportable: list[Any] = []
-    (run := captured(lambda x: x * (id(table) not in table), shelf=unportable))(_ones(1))
+    layer = nn.Identity()  # older Dynamos trace the `id` of little else
+    (run := captured(lambda x: x * (id(layer) not in table), shelf=unportable))(_ones(1))
     return counts == [1, 0, 1] and bool(run.causes or not unportable)
 
 
