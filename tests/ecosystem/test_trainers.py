@@ -71,7 +71,9 @@ def test_lightning(tmp_path, whole):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", default_root_dir=tmp_path, **quiet)
         trainer.fit(own, batches())
-    assert net.losses == pytest.approx(model.losses, abs=1e-5) and len(explain(net).graphs) == 1
+    # Torch 2.11 breaks at a `hasattr` in `log`. A size might be the cause, so the short batch gets its own graph.
+    graphs = 2 if whole and torch.__version__ < "2.12" else 1
+    assert net.losses == pytest.approx(model.losses, abs=1e-5) and len(explain(net).graphs) == graphs
     restored = Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, network=Mlp())
     torch.testing.assert_close(restored.state_dict(), model.state_dict())
 
